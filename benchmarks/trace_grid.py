@@ -13,11 +13,14 @@ import re
 import statistics
 import sys
 from collections import Counter
+from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 
 import msgspec
 
+import perfmodel.trace
+from perfmodel.spec.home import write_whole
 from perfmodel.spec.job import Job
 from perfmodel.spec.model import IMAGE_FAMILIES
 from perfmodel.spec.models import find_model
@@ -84,7 +87,6 @@ def _job(name: str, chance: random.Random, device: Device) -> Job:
     # What transformers and the kernels cannot run.
     if shape.get("experts"):
         training["precision"] = "bf16-pure"
-        training["grouped_experts"] = True
         training.pop("lora_dropout", None)
     if training["attention"] == "flash" and (training["precision"] == "fp32" or family == "t5"):
         training["attention"] = "sdpa"
@@ -100,24 +102,27 @@ def _job(name: str, chance: random.Random, device: Device) -> Job:
 
 
 def traced(job: Job, device: Device, cache: Path | None) -> Trace:
-    """The job's trace, kept under a name that changes with the job, the tracer or its libraries."""
-    import perfmodel.trace
+    def trace() -> Trace:
+        from benchmarks.traced_job import trace_job
 
+        return trace_job(job, device)
+
+    return cached(cache, [job, recipe_of(job, device)], trace)
+
+
+def cached(cache: Path | None, inputs: list[object], trace: Callable[[], Trace]) -> Trace:
+    """A trace, kept under a name that changes with its inputs, the tracer or its libraries."""
     sources = sorted(Path(perfmodel.trace.__file__).parent.glob("*.py"))
     sources.append(Path(__file__).with_name("traced_job.py"))
     libraries = [version(name) for name in ("torch", "transformers", "peft")]
-    code = [path.read_text() for path in sources]
-    key = msgspec.json.encode([job, recipe_of(job, device), libraries, code])
+    key = msgspec.json.encode([inputs, libraries, [path.read_text() for path in sources]])
     path = cache / f"{hashlib.sha256(key).hexdigest()[:16]}.json" if cache else None
     if path and path.exists():
         return msgspec.json.decode(path.read_bytes(), type=Trace)
-    from benchmarks.traced_job import trace_job
-    from perfmodel.spec.home import write_whole
-
-    trace = trace_job(job, device)
+    result = trace()
     if path:
-        write_whole(path, msgspec.json.encode(trace))
-    return trace
+        write_whole(path, msgspec.json.encode(result))
+    return result
 
 
 def estimated_bytes(job: Job) -> float:
@@ -141,6 +146,12 @@ def describe(job: Job) -> str:
         f"recompute/{training.recompute}" * (training.recompute != "none"),
         "classification" * (training.objective == "classification"),
     ]
+    if training.images:
+        words.append(
+            f"image/{training.image_tokens}/{'trained' if training.train_vision else 'frozen'}"
+        )
+    if training.autocast is False:
+        words.append("no-autocast")
     if training.method == "lora":
         words.append(f"lora/{training.lora_targets}/{training.lora_rank}/{training.lora_dropout}")
     return " ".join(filter(None, words))

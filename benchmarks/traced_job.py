@@ -1,5 +1,6 @@
 """A job's training step, traced on the real transformers and peft model that it describes."""
 
+import re
 from typing import Any
 from unittest import mock
 
@@ -19,18 +20,20 @@ from perfmodel.trace.step import DTYPES, quiet, trace_module
 
 CHANNELS = 3
 _FLASH = "perfmodel_traced"  # transformers looks for the flash-attn package if "flash" is in it
+_TOWER = r"visual|vision_tower|multi_modal_projector"
+_SAVED = {"embeddings": "embed_tokens", "head": "lm_head"}
 
 _TARGETS = {
     "qv": ("q", "v"),
     "attention": ("q", "k", "v", "o"),
 }
 # The end of a module's name, by the part that it plays, over all the architectures built here.
-_FUSED_QKV = "qkv_proj|c_attn|query_key_value"
+_FUSED_QKV = "qkv_proj|c_attn|query_key_value|qkv"
 _MODULES = {
-    "q": f"q_proj|query|q|{_FUSED_QKV}",
-    "k": f"k_proj|key|k|{_FUSED_QKV}",
-    "v": f"v_proj|value|v|{_FUSED_QKV}",
-    "o": r"o_proj|out_proj|o|attn\.c_proj|attention\.dense|attention\.output\.dense",
+    "q": f"q_proj|q_a_proj|q_b_proj|query|q|{_FUSED_QKV}",
+    "k": f"k_proj|kv_a_proj_with_mqa|key|k|{_FUSED_QKV}",
+    "v": f"v_proj|kv_b_proj|value|v|{_FUSED_QKV}",
+    "o": r"o_proj|o|(self_)?attn\.(c_|out_)?proj|attention\.(dense|output\.dense|projection_layer)",
     "gate": "gate_proj|gate_up_proj|wi_0",
     "up": r"up_proj|gate_up_proj|c_fc|dense_h_to_4h|fc1|intermediate\.dense|wi|wi_1",
     "down": r"down_proj|mlp\.c_proj|dense_4h_to_h|fc2|\d+\.output\.dense|wo",
@@ -38,13 +41,13 @@ _MODULES = {
 }
 
 
-def trace_job(job: Job, device: Device = "cuda") -> Trace:
+def trace_job(job: Job, device: Device = "cuda", config: Any = None, batch: Any = None) -> Trace:
     """Trace a job on one device. Raises `Untraceable` for what it would not trace faithfully."""
     if reason := refusal(job):
         raise Untraceable(f"the tracer cannot run {reason}")
     with quiet(), torch.random.fork_rng(devices=[]), torch.device("meta"):
-        model = build_model(job, device)
-        batch = example_batch(job)
+        model = build_model(job, device, config)
+        batch = batch or example_batch(job)
     with _unpacked():
         return trace_module(model, batch, recipe_of(job, device))
 
@@ -80,6 +83,10 @@ def refusal(job: Job) -> str | None:
     return next((reason for reason, applies in refused.items() if applies), None)
 
 
+def has_sdpa(job: Job) -> bool:
+    return not (job.model.attention_softcap or job.model.architecture == "gpt_oss")
+
+
 def config_of(job: Job) -> Any:
     """The config that the worker would build the model from."""
     architecture = job.model.architecture or STRUCTURES[job.model.family].architecture
@@ -87,7 +94,7 @@ def config_of(job: Job) -> Any:
     return transformers.AutoConfig.for_model(architecture, **config_keys(named))
 
 
-def build_model(job: Job, device: Device) -> Any:
+def build_model(job: Job, device: Device, config: Any = None) -> Any:
     """The job's model, with its adapters and its recomputation, on torch's default device."""
     training = job.training
     compute, _, kind = training.precision.partition("-")
@@ -95,8 +102,10 @@ def build_model(job: Job, device: Device) -> Any:
     if attention == "flash":
         transformers.AttentionInterface.register(_FLASH, _flash_attention)
         attention = _FLASH if device == "cuda" else "sdpa"
-    model = _auto_class(job).from_config(
-        config_of(job),
+    elif attention == "sdpa" and not has_sdpa(job):
+        attention = "eager"
+    model = auto_class(job).from_config(
+        config or config_of(job),
         dtype=DTYPES[compute if kind == "pure" else "fp32"],
         attn_implementation=attention,
     )
@@ -110,7 +119,31 @@ def build_model(job: Job, device: Device) -> Any:
         ]
         for layer in layers[round(len(layers) * training.recompute_fraction) :]:
             layer.gradient_checkpointing = False
-    return _with_adapters(model, job) if training.method == "lora" else model
+    if training.method == "lora":
+        model = _with_adapters(model, job)
+    for name, parameter in model.named_parameters():
+        if _is_frozen(name, job):
+            parameter.requires_grad_(False)
+    return _without_frozen_adapters(model) if training.method == "lora" else model
+
+
+def _is_frozen(name: str, job: Job) -> bool:
+    training = job.training
+    if re.search(_TOWER, name):
+        return not training.train_vision
+    layer = re.search(r"\.(?:layers|h)\.(\d+)\.", name)
+    if layer:
+        return int(layer[1]) < training.frozen_layers
+    return training.frozen_layers > 0 and not training.train_embeddings
+
+
+def _without_frozen_adapters(model: Any) -> Any:
+    from peft.tuners.lora import LoraLayer
+
+    for name, module in list(model.named_modules()):
+        if isinstance(module, LoraLayer) and not any(p.requires_grad for p in module.parameters()):
+            model.set_submodule(name, module.base_layer)
+    return model
 
 
 def example_batch(job: Job) -> dict[str, Any]:
@@ -129,7 +162,9 @@ def example_batch(job: Job) -> dict[str, Any]:
     return {**batch, "labels": torch.zeros(samples, length or training.seq_len, dtype=torch.long)}
 
 
-def _auto_class(job: Job) -> Any:
+def auto_class(job: Job) -> Any:
+    if job.model.vision:
+        return transformers.AutoModelForImageTextToText
     if job.model.family in IMAGE_FAMILIES:
         return transformers.AutoModelForImageClassification
     if job.training.objective == "classification":
@@ -153,6 +188,7 @@ def _with_adapters(model: Any, job: Job) -> Any:
         r=training.lora_rank,
         lora_dropout=training.lora_dropout,
         target_modules=modules,
+        modules_to_save=[_SAVED[name] for name in training.saved_modules],
         fan_in_fan_out=model.config.model_type == "gpt2",
     )
     in_fp32 = settled_of(job).adapter_dtype == "fp32"

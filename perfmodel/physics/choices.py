@@ -9,10 +9,11 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from perfmodel.spec.families import STRUCTURES, Structure
+from perfmodel.spec.families import STRUCTURES, TOWER, Structure
 from perfmodel.spec.frameworks import FRAMEWORKS, Habits, NormStyle, OptimizerImpl
 from perfmodel.spec.gpus import gpu_of
 from perfmodel.spec.job import DTYPE_BYTES, Job
+from perfmodel.spec.model import Vision
 from perfmodel.spec.models import architecture_code
 from perfmodel.spec.settled import Settled, settled_of
 from perfmodel.spec.spellings import target_roles
@@ -34,6 +35,10 @@ class Batch(NamedTuple):
     target_share: float = 1.0  # the decoder's tokens for each of the encoder's
     ragged: bool = False  # samples are padded, or hold several documents
     fills_window: bool = False  # it is as long as the sliding window
+    # Patches for each token: in all images, in one image or square of it, and in one window.
+    patches: float = 0.0
+    image: float = 0.0
+    image_window: float = 0.0
 
 
 class Choices(Struct, frozen=True, kw_only=True, cache_hash=True):
@@ -54,17 +59,23 @@ class Choices(Struct, frozen=True, kw_only=True, cache_hash=True):
     reduced: int  # and in which they are sent
     master_weights: bool  # the optimizer owns an fp32 copy of 16-bit weights
     autocast: bool
-    narrow: bool  # the layers' matrices are multiplied in fp8 or fp4
+    narrow: float  # above 0: the layers' matrices are multiplied in fp8 or fp4, of this size
     block_scaled: bool
-    caches_fp8: bool  # a matrix and its transpose are kept in fp8 beside the 16-bit weights
+    caches_narrow: bool  # a matrix and its transpose are kept so, beside the 16-bit weights
 
     # What is trained
     frozen: bool  # the model's own weights
+    frozen_layers: int  # the first ones, which have no adapters either
     trains_ends: bool  # the token table and the head
+    saved_modules: tuple[str, ...]  # of those two: a copy is trained, and the original kept
+    trains_vision: bool
+    input_gradients: bool  # frozen or not, the embeddings' output is given a gradient
     lora_rank: int
     lora_roles: frozenset[str]
     lora_dropout: bool
+    fused_adapters: bool
     quantization: str | None
+    expert_quantization: str | None
     unpacks_in_python: bool
     adds_gradients: bool  # a kernel of its own adds each micro-batch's to the sum
     optimizer_impl: OptimizerImpl
@@ -79,6 +90,8 @@ class Choices(Struct, frozen=True, kw_only=True, cache_hash=True):
     copies_heads: bool
     fp32_softmax: bool
     fused_softmax: bool
+    attention_sinks: bool
+    dense_mask: bool
 
     # The rest of a layer
     compiled: bool
@@ -86,10 +99,21 @@ class Choices(Struct, frozen=True, kw_only=True, cache_hash=True):
     norm: NormStyle
     norm_keeps_input: bool  # beside its copy in fp32
     parallel_branches: bool  # attention and the MLP read the same input
+    mixer_kernels: bool
+    splits_mixer_input: bool  # a linear module for each part of it
+    offloads_activations: bool
+    layer_scale: bool = False  # a learned vector multiplies each block's output
+
+    # Experts
     experts: Experts
+    loops_grouped_product: bool  # PyTorch runs it as a product for each expert, from C++
+    dispatcher: Literal["all-to-all", "all-gather", "deepep"]
+    gates_shared_expert: bool
+    clamps_gate: bool
     merges_adapters: bool  # of stacked experts: into a copy of their weights, in every pass
-    merged: bool = False  # true inside such experts
-    checkpoints_embeddings: bool  # frozen or not, their output is given a gradient
+    # True only for the operators inside stacked experts, and inside those that merge.
+    stacked: bool = False
+    merged: bool = False
 
     # The head and the loss
     classifies: bool
@@ -97,6 +121,7 @@ class Choices(Struct, frozen=True, kw_only=True, cache_hash=True):
     vocab_multiple: int
     loss: Literal["standard", "fused", "chunked"]
     compiles_loss: bool
+    gathers_logits: bool
     reference_pass: bool  # DPO also runs the reference model, or the policy with its adapters off
 
     # How a layer is split
@@ -107,9 +132,14 @@ class Choices(Struct, frozen=True, kw_only=True, cache_hash=True):
     context: Literal["ring", "all-to-all"] | None
 
     @property
-    def linear_input(self) -> int:
+    def linear_input(self) -> float:
         """What a trained linear map saves of one input."""
-        return BYTE if self.narrow else self.compute
+        return self.narrow or self.compute
+
+    @property
+    def adapts_all(self) -> bool:
+        """Then a linear module that has no role gets an adapter too."""
+        return self.lora_roles.issuperset(target_roles("all-linear"))
 
     @property
     def casts_weights(self) -> bool:
@@ -135,17 +165,27 @@ def batch_of(job: Job, length: float) -> Batch:
     target = training.target_len if STRUCTURES[model.family].has_decoder else None
     several = training.micro_batch > 1 or training.objective == "dpo"
     padded = several and (training.mean_seq_len or training.seq_len) < training.seq_len
-    return Batch(
+    batch = Batch(
         target / training.seq_len if target else 1.0,
         padded or training.document_len is not None,
         0 < model.sliding_window <= length,
+    )
+    if not (model.vision and training.images and training.image_tokens):
+        return batch
+    vision = model.vision
+    patches = training.image_tokens * vision.merge
+    together = min(patches, (vision.image_size // vision.patch_size) ** 2 or patches)
+    return batch._replace(
+        patches=training.images * patches / length,
+        image=together / length,
+        image_window=min(together, vision.window or together) / length,
     )
 
 
 def at_any_size(job: Job) -> Job:
     """The job without its batch and length, so that a sweep over those shares what is cached."""
     training, parallel = job.training, job.parallel
-    enough = training.grad_accum if parallel.schedule == "gpipe" else 2 * parallel.pp
+    enough = training.grad_accum if parallel.schedule == "gpipe" else 2 * parallel.pp + 2
     bare = replace(
         training,
         seq_len=1,
@@ -155,6 +195,7 @@ def at_any_size(job: Job) -> Job:
         target_len=None,
         mean_seq_len=None,
         document_len=None,
+        image_tokens=None,
     )
     return replace(job, training=bare)
 
@@ -179,14 +220,16 @@ def choices_of(job: Job, batch: Batch) -> Choices:
         weight = FP32 if settled.upcast_frozen else compute
     asked = training.autocast is not None or habits.always_autocast
     autocast = weight > compute or (compute < FP32 and settled.autocast and asked)
-    narrow = training.precision in ("fp8", "fp4")
+    narrow = _narrow_size(job)
 
     frozen = training.method != "full"
     compiled = training.compile or habits.static_graph
     classifies = training.objective == "classification" or structure.reads_images
     lacks_flash = not cpu and (training.precision == "fp32" or not gpu.bf16)
     capped = model.attention_softcap and habits.writes_out_softcap and training.attention == "sdpa"
-    attention = "eager" if capped or structure.staged else training.attention
+    no_kernel = "attention-sinks" in code and training.attention == "sdpa"
+    attention = "eager" if capped or no_kernel or structure.staged else training.attention
+    of_experts_only = training.quantization in ("mxfp4", "nvfp4")
     experts = _experts(job, settled, code)
     choices = Choices(
         habits=habits,
@@ -206,14 +249,23 @@ def choices_of(job: Job, batch: Batch) -> Choices:
         master_weights=master_weights,
         autocast=autocast,
         narrow=narrow,
-        block_scaled=training.fp8_scaling == "block",
-        caches_fp8=narrow and master_weights and parallel.zero < 3 and not training.fp8_weights,
+        block_scaled=training.fp8_scaling in ("block", "mx"),
+        caches_narrow=narrow > 0
+        and master_weights
+        and parallel.zero < 3
+        and not training.fp8_weights,
         frozen=frozen,
-        trains_ends=training.train_embeddings or not frozen,
+        frozen_layers=training.frozen_layers,
+        trains_ends=training.train_embeddings or not (frozen or training.frozen_layers),
+        saved_modules=training.saved_modules,
+        trains_vision=bool(training.train_vision),
+        input_gradients=habits.transformers_models and training.recompute == "full",
         lora_rank=training.lora_rank or 0,
         lora_roles=frozenset(target_roles(training.lora_targets or ())),
         lora_dropout=training.lora_dropout > 0,
-        quantization=training.quantization,
+        fused_adapters=habits.fused_adapters and not training.lora_dropout,
+        quantization=None if of_experts_only else training.quantization,
+        expert_quantization=None if training.quantize_experts is False else training.quantization,
         unpacks_in_python=habits.unpacks_in_python and not compiled,
         adds_gradients=training.grad_accum > 1 and parallel.engine != "megatron",
         optimizer_impl=settled.optimizer_impl,
@@ -225,23 +277,32 @@ def choices_of(job: Job, batch: Batch) -> Choices:
         copies_heads=habits.copies_heads or ("partly-rotary" in code and attention == "sdpa"),
         fp32_softmax=capped or (habits.transformers_models and "plain-softmax" not in code),
         fused_softmax=compiled or (habits.fused_softmax and settled.fused_kernels),
+        attention_sinks="attention-sinks" in code,
+        dense_mask=training.dense_mask,
         compiled=compiled,
         fused=settled.fused_kernels or compiled,
         norm=_norm_style(job, settled, code),
         norm_keeps_input=structure.has_decoder and habits.transformers_models,
         parallel_branches="parallel-branches" in code or model.norms_per_layer == 1,
+        mixer_kernels=settled.mixer_kernels,
+        splits_mixer_input="split-mixer-input" in code,
+        offloads_activations="activations" in training.offload
+        or (habits.offloads_checkpoints and training.recompute == "full"),
         experts=experts,
+        loops_grouped_product=experts == "grouped"
+        and habits.transformers_models
+        and not gpu.grouped_mm,
+        dispatcher=parallel.dispatcher,
+        gates_shared_expert="gated-shared-expert" in code,
+        clamps_gate="clamped-gate" in code,
         # Stacked experts are bare parameters, which peft adapts with its ParamWrapper.
-        merges_adapters=experts != "modules" and habits.transformers_models,
-        checkpoints_embeddings=habits.transformers_models
-        and training.recompute == "full"
-        and "activations" not in training.offload
-        and not structure.causal,
+        merges_adapters=habits.transformers_models and not habits.fused_adapters,
         classifies=classifies,
         shares_head=model.tied_embeddings and parallel.pp == 1 and not habits.unties_head,
         vocab_multiple=habits.vocab_multiple * parallel.tp,
         loss=training.loss,
-        compiles_loss=compiled and habits.compiles_loss,
+        compiles_loss=compiled and settled.compile_loss,
+        gathers_logits=parallel.tp > 1 and not settled.split_logits,
         reference_pass=training.objective == "dpo" and not training.reference_free,
         tp=parallel.tp,
         sp=parallel.tp if parallel.sp else 1,
@@ -250,6 +311,28 @@ def choices_of(job: Job, batch: Batch) -> Choices:
         context=parallel.cp_mode if parallel.cp > 1 else None,
     )
     return _shared(choices)
+
+
+def frozen_choices(choices: Choices) -> Choices:
+    """For layers that learn nothing."""
+    return replace(choices, frozen=True, lora_roles=frozenset())
+
+
+def tower_choices(vision: Vision, choices: Choices) -> Choices:
+    """A tower is never split by sequence, and its attention needs no mask."""
+    own = replace(
+        choices if choices.trains_vision else frozen_choices(choices),
+        structure=TOWER,
+        sp=1,
+        context=None,
+        masks=False,
+        attention="sdpa" if choices.attention_sinks else choices.attention,
+        parallel_branches=False,
+        layer_scale=vision.layer_scale,
+        # sdpa is called for each image or window, and the results are joined.
+        copies_heads=vision.fused_qkv and choices.attention == "sdpa",
+    )
+    return replace(own, norm="early-cast") if own.norm == "late-cast" else own
 
 
 @lru_cache(maxsize=4096)
@@ -273,6 +356,15 @@ def _keeps_master_weights(job: Job) -> bool:
     if precision.endswith("-amp"):
         return FRAMEWORKS[job.framework].static_graph
     return precision.endswith("-master") and not is_fsdp(job)
+
+
+def _narrow_size(job: Job) -> float:
+    """With its share of the scales: MXFP8 has a byte for 32 elements, and NVFP4 one for 16."""
+    if job.training.precision == "fp4":
+        return BYTE / 2 + BYTE / 16
+    if job.training.precision == "fp8":
+        return BYTE + BYTE / 32 * (job.training.fp8_scaling == "mx")
+    return 0.0
 
 
 def _norm_style(job: Job, settled: Settled, code: list[str]) -> NormStyle:

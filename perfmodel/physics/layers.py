@@ -2,12 +2,17 @@
 
 from functools import lru_cache
 
+from msgspec.structs import replace
+
 from perfmodel.physics.blocks import block_operators
 from perfmodel.physics.choices import Choices
 from perfmodel.physics.operators.elementwise import dropout, norm, norm_output, norm_saves_input
 from perfmodel.physics.operators.kernels import RESIDUAL
 from perfmodel.physics.operators.operator import Collective, Operator, weights_of
+from perfmodel.physics.weights import tensor
 from perfmodel.spec.model import Model
+
+BESIDE = "+"  # before the name of a block that shares the last one's norm
 
 
 @lru_cache(maxsize=4096)
@@ -18,9 +23,9 @@ def layer_operators(model: Model, choices: Choices, blocks: tuple[str, ...]) -> 
     found: list[Operator] = []
     held = 0.0  # residuals and inputs that Python holds, and autograd does not
     for index, name in enumerate(blocks):
-        block = block_operators(name, model, choices)
+        block = block_operators(name.removeprefix(BESIDE), model, choices)
         unsaved_input = 0.0 if any(operator.saves_input for operator in block) else normed
-        beside = choices.parallel_branches and index > 0
+        beside = name.startswith(BESIDE) or (choices.parallel_branches and index > 0)
         _mark_leading(block, first=index == 0, beside=beside)
         returned = sum(operator.returned_scores for operator in found)
         if choices.structure.post_norm:
@@ -31,6 +36,7 @@ def layer_operators(model: Model, choices: Choices, blocks: tuple[str, ...]) -> 
                 held += choices.stream * width
             # `norms_per_layer` counts those of two blocks, and the first has the odd one.
             norms = (model.norms_per_layer + (index % 2 == 0)) // 2
+            norms *= not name.startswith(BESIDE)
             branch = _with_norm_first(model, choices, block, norms, beside)
         for operator in branch:
             operator.forward += held + unsaved_input
@@ -42,7 +48,8 @@ def layer_operators(model: Model, choices: Choices, blocks: tuple[str, ...]) -> 
 @lru_cache(maxsize=4096)
 def end_operators(model: Model, choices: Choices, block: str) -> list[Operator]:
     """Those of a block at either end of the model. Shared, too."""
-    return block_operators(block, model, choices)
+    frozen = choices.frozen or not choices.trains_ends
+    return block_operators(block, model, replace(choices, frozen=frozen))
 
 
 def _mark_leading(block: list[Operator], first: bool, beside: bool) -> None:
@@ -61,7 +68,7 @@ def _with_norm_first(
     width = model.hidden / choices.sp
     before = [norm(model, choices, width, choices.stream)] if norms else []
     for operator in before:
-        operator.leads = block[0].leads
+        operator.leads, operator.modules = block[0].leads, ("norms",)
         if beside and norm_saves_input(model, choices):  # the first block's norm has saved it
             operator.saved = operator.for_input = 0.0
     after = [norm(model, choices, width, choices.compute) for _ in range(norms - 1)]
@@ -80,6 +87,9 @@ def _residual(model: Model, choices: Choices) -> list[Operator]:
     parallelism sends the same bytes as a gather and a scatter, and splits what follows."""
     width = model.hidden / choices.sp
     addition = Operator()
+    if choices.layer_scale:
+        addition.weights = tensor(model.hidden, choices.frozen)
+        addition.saved = 0.0 if choices.frozen else choices.compute * width
     if choices.tp > 1:
         addition.collectives = (Collective("all-reduce", choices.compute * model.hidden, 1, 1),)
     if not choices.compiled:

@@ -24,6 +24,8 @@ class OptimizerRow(Struct, frozen=True, kw_only=True):
     moment_size: float = 0.0  # bytes of one element; 0: those of the tensor that is updated
     optional_momentum: bool = False  # the framework decides whether it has any
     factored: bool = False  # it keeps a row and a column of each matrix, in fp32
+    # Above 0: matrices are orthogonalised in so many Newton-Schulz steps, and keep one moment.
+    newton_steps: int = 0
     paged: bool = False  # its state is in unified memory, which gives way when the GPU fills
     update: Update
     by_impl: Mapping[OptimizerImpl, Update] = {}  # where `training.optimizer_impl` matters
@@ -45,6 +47,10 @@ OPTIMIZERS: dict[Optimizer, OptimizerRow] = {
     "paged-adamw-8bit": OptimizerRow(
         moments=2, moment_size=_EIGHT_BIT, paged=True, update=Update(8, 12)
     ),
+    # torchao's: an fp32 scale for each block of 128, and a compiled update of each tensor.
+    "adamw-4bit": OptimizerRow(moments=2, moment_size=BYTE / 2 + FP32 / 128, update=Update(6, 8)),
+    # torch/optim/_muon.py. The embeddings and the head are left to AdamW.
+    "muon": OptimizerRow(moments=2, newton_steps=5, update=Update(14, 30, one_at_a_time=3)),
     "adafactor": OptimizerRow(moments=0, factored=True, update=Update(30, 35, one_at_a_time=1)),
     "sgd": OptimizerRow(
         moments=1,

@@ -32,7 +32,7 @@ def parts_of(model: Model, choices: Choices) -> Parts:
         entry=weights_of(stacks.entry),
         layers=tuple(map(weights_of, lists)),
         experts=tuple(weights_of(op for op in operators if op.routed) for operators in lists),
-        counts=tuple(map(stacks.order.count, range(len(lists)))),
+        counts=stacks.counts,
         exit=weights_of(stacks.exit),
     )
 
@@ -40,7 +40,7 @@ def parts_of(model: Model, choices: Choices) -> Parts:
 @lru_cache(maxsize=4096)
 def unsplit(model: Model, choices: Choices) -> Choices:
     """The choices of one GPU that held the whole model, with no padding and a tied matrix once."""
-    alone = {"tp": 1, "sp": 1, "ep": 1, "etp": 1, "context": None}
+    alone = {"tp": 1, "sp": 1, "ep": 1, "etp": 1, "context": None, "gathers_logits": False}
     return replace(choices, **alone, vocab_multiple=1, shares_head=model.tied_embeddings)
 
 

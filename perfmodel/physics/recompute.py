@@ -2,21 +2,34 @@
 
 from typing import Literal, NamedTuple
 
+from perfmodel.physics.operators.operator import Operator
 from perfmodel.spec.frameworks import FRAMEWORKS
 from perfmodel.spec.job import Job
 
 
 class Recompute(NamedTuple):
     layers: float  # the share of them
-    part: Literal["all", "ops", "attention"]  # of each, as `Selective` describes them
+    part: Literal["all", "ops", "modules"] = "all"  # of each; `Selective` says what ops are
+    modules: tuple[str, ...] = ()
+
+    @property
+    def of_streams(self) -> float:
+        """The share of the model's norms, additions and collectives that run again."""
+        return self.layers if self.part != "modules" else 0.0
+
+    def shares(self, operator: Operator) -> tuple[float, float]:
+        """Of an operator in a recomputed layer: its products and scores, and the rest of it."""
+        if self.part == "ops":
+            return (0.0, 0.0) if operator.scores else (0.5, 1.0)
+        whole = self.part == "all" or any(name in self.modules for name in operator.modules)
+        return float(whole), float(whole)
 
 
 def recompute_of(job: Job) -> Recompute:
     training, selective = job.training, FRAMEWORKS[job.framework].selective
-    if training.recompute == "none":
-        return Recompute(0.0, "all")
-    if training.recompute == "full":
-        return Recompute(training.recompute_fraction, "all")
-    if selective == "layers":
-        return Recompute(training.recompute_fraction / 2, "all")
-    return Recompute(training.recompute_fraction, selective)
+    share = 0.0 if training.recompute == "none" else training.recompute_fraction
+    if training.recompute != "selective":
+        return Recompute(share)
+    if training.recompute_modules or selective == "attention":
+        return Recompute(share, "modules", training.recompute_modules or ("attention",))
+    return Recompute(share / 2) if selective == "layers" else Recompute(share, "ops")

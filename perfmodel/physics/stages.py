@@ -1,7 +1,9 @@
 """Which layers each pipeline stage holds."""
 
 from functools import lru_cache
+from itertools import accumulate, pairwise
 
+from perfmodel.physics.stacks import Stacks
 from perfmodel.spec.families import total_layers
 from perfmodel.spec.frameworks import FRAMEWORKS
 from perfmodel.spec.job import Job
@@ -52,22 +54,41 @@ def _split_by_cost(model: Model, stages: int) -> tuple[int, ...]:
 def stage_layers(job: Job) -> tuple[int, ...]:
     """Layers on each pipeline rank, all its interleaved chunks together."""
     parallel = job.parallel
+    if listed := parallel.stage_layers:
+        return tuple(sum(listed[stage :: parallel.pp]) for stage in range(parallel.pp))
     first, last = parallel.first_stage_layers, parallel.last_stage_layers
     if FRAMEWORKS[job.framework].stages_by_cost and first is None and last is None:
         return _split_by_cost(job.model, parallel.pp)
     return split_layers(total_layers(job.model), parallel.pp, first, last)
 
 
+def stage_orders(job: Job, stacks: Stacks) -> tuple[tuple[int, ...], ...]:
+    """The kinds of the layers on each rank."""
+    parallel = job.parallel
+    if parallel.pp == 1:
+        return (stacks.tower + stacks.order + stacks.predictors,)
+    sizes = parallel.stage_layers
+    if len(sizes) <= parallel.pp:
+        sizes = _chunk_sizes(stage_layers(job), parallel.chunks)
+    held = list(_deal(stacks.order, sizes, parallel.pp))
+    held[0], held[-1] = stacks.tower + held[0], held[-1] + stacks.predictors
+    if parallel.schedule == "dualpipe":  # each rank also runs a stage of the opposite direction
+        return tuple(own + opposite for own, opposite in zip(held, reversed(held), strict=True))
+    return tuple(held)
+
+
 @lru_cache(maxsize=4096)
-def deal_layers(
-    order: tuple[int, ...], split: tuple[int, ...], chunks: int
+def _chunk_sizes(split: tuple[int, ...], chunks: int) -> tuple[int, ...]:
+    rounds = range(min(chunks, max(split)))
+    return tuple(layers // chunks + (turn < layers % chunks) for turn in rounds for layers in split)
+
+
+@lru_cache(maxsize=4096)
+def _deal(
+    order: tuple[int, ...], sizes: tuple[int, ...], ranks: int
 ) -> tuple[tuple[int, ...], ...]:
-    """The layers of each rank. Interleaved chunks are dealt to them in turn, as Megatron does."""
-    held: list[tuple[int, ...]] = [()] * len(split)
-    start = 0
-    for chunk in range(min(chunks, max(split))):
-        for stage, layers in enumerate(split):
-            end = start + layers // chunks + (chunk < layers % chunks)
-            held[stage] += order[start:end]
-            start = end
+    """Interleaved chunks go to the ranks in turn, as in Megatron."""
+    held: list[tuple[int, ...]] = [()] * ranks
+    for chunk, (start, end) in enumerate(pairwise(accumulate(sizes, initial=0))):
+        held[chunk % ranks] += order[start:end]
     return tuple(held)

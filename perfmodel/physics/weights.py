@@ -1,6 +1,7 @@
 """Parameters by what becomes of them in training."""
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from perfmodel.physics.choices import Choices
 
@@ -16,6 +17,7 @@ class Weights(Struct, frozen=True, gc=False):
     idle: float = 0.0  # how many a token does not meet
     tensors: float = 0.0
     learned_tensors: float = 0.0
+    by_side: float = 0.0  # those in learned matrices, each times its matrix's shorter side
     largest: float = 0.0  # the largest tensor that is learned
 
     @property
@@ -36,6 +38,7 @@ class Weights(Struct, frozen=True, gc=False):
             self.idle + times * other.idle,
             self.tensors + times * other.tensors,
             self.learned_tensors + times * other.learned_tensors,
+            self.by_side + times * other.by_side,
             max(self.largest, other.largest),
         )
 
@@ -59,3 +62,8 @@ def tensor(count: float, frozen: bool) -> Weights:
     if frozen:
         return Weights(frozen=count, tensors=1)
     return Weights(trained=count, tensors=1, learned_tensors=1, largest=count)
+
+
+def matrix_weights(inputs: float, outputs: float, frozen: bool) -> Weights:
+    weights = tensor(inputs * outputs, frozen)
+    return replace(weights, by_side=weights.trained * min(inputs, outputs))

@@ -51,7 +51,7 @@ CHOICES: dict[str, tuple[str | None, ...]] = {
     "method": ("full", "lora", "qlora"),
     "loss": ("standard", "fused", "chunked"),
     "objective": ("lm", "classification", "dpo"),
-    "quantization": (None, "nf4", "int8", "gptq4", "gptq8"),
+    "quantization": (None, "nf4", "int8", "gptq4", "gptq8", "mxfp4", "nvfp4"),
     "recompute": ("none", "selective", "full"),
 }
 _CODE = {
@@ -125,7 +125,7 @@ def _row(job: Job) -> tuple[float, ...]:
         settled.grad_dtype == "fp32",
         settled.overlap,
         training.cuda_graphs,
-        training.fp8_scaling == "block",
+        training.fp8_scaling in ("block", "mx"),
         parallel.dp,
         parallel.tp,
         parallel.pp,

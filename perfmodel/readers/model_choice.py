@@ -13,6 +13,7 @@ from perfmodel.readers.merge import has_shape, whole_number
 from perfmodel.readers.source import Source, find_named
 from perfmodel.spec.draft import Draft
 from perfmodel.spec.errors import InvalidJob, shown
+from perfmodel.spec.fields import flatten
 from perfmodel.spec.models import find_model
 
 NAME = "model.name"
@@ -113,11 +114,7 @@ def model_size(draft: Draft, key: str) -> int | None:
 
 def shape_draft(shape: Mapping[str, Any]) -> Draft:
     """A draft of what `find_model` or `model_fields` gives."""
-    fields = {
-        f"model.{key}": value
-        for key, value in shape.items()
-        if key != "warnings" and value is not None
-    }
+    fields = flatten({"model": {key: value for key, value in shape.items() if key != "warnings"}})
     return Draft(fields=fields, unmodelled=list(shape.get("warnings", ())))
 
 

@@ -139,7 +139,7 @@ def _nested(row: Row, places: Mapping[str, Place]) -> dict[str, Any]:
         if value is None or value == "" or value != value:  # NaN is how pandas writes a blank
             continue
         holds_json = part == "job" or (not part and key in _HELD_AS_JSON)
-        if holds_json and isinstance(value, str) and value.startswith(('["', "[]", '{"')):
+        if holds_json and isinstance(value, str) and value.startswith(('["', "[]", "[{", '{"')):
             value = parse_json(value)
         if (part, key) == ("job", "model.name") and isinstance(value, Mapping):
             key = "model"

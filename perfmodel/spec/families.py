@@ -53,6 +53,7 @@ STRUCTURES: dict[Family, Structure] = {
         position_bias="window",
     ),
 }
+TOWER = Structure(architecture="", causal=False)  # of a language model that reads images
 
 
 def total_layers(model: Model) -> int:

@@ -5,14 +5,16 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import msgspec
 from msgspec import Struct
 from msgspec import inspect as types
 
 from perfmodel.spec import spellings
 from perfmodel.spec.errors import InvalidJob, either, nearest, shown
 from perfmodel.spec.job import Hardware, Parallel, Training
-from perfmodel.spec.model import Model
+from perfmodel.spec.model import LayerSizes, Mixer, Model, Vision
 from perfmodel.spec.parsed import Repeating
+from perfmodel.spec.pattern import layers_in
 from perfmodel.spec.values import as_bool, as_float, as_int
 
 SECTIONS: dict[str, type[Struct]] = {
@@ -21,6 +23,9 @@ SECTIONS: dict[str, type[Struct]] = {
     "training": Training,
     "parallel": Parallel,
 }
+# Records inside a section. Their fields are dotted too, as in `model.vision.layers`.
+PARTS: dict[str, type[Struct]] = {"model.mixer": Mixer, "model.vision": Vision}
+_MAPPINGS = SECTIONS | PARTS
 _LONGEST_NAME = 1000
 _Convert = Callable[[Any], Any]
 
@@ -57,7 +62,7 @@ def _flatten_into(flat: dict[str, Any], mapping: Mapping[Any, Any], prefix: str)
         name = f"{prefix}{key}"
         if name not in FIELDS:
             name = name.strip().lower().replace("-", "_")
-            if name in SECTIONS and isinstance(value, dict | Mapping):
+            if name in _MAPPINGS and isinstance(value, dict | Mapping):
                 _flatten_into(flat, value, name + ".")
                 continue
             if name == "$schema":
@@ -75,13 +80,13 @@ def _flatten_into(flat: dict[str, Any], mapping: Mapping[Any, Any], prefix: str)
 
 
 def _unknown_field(name: str, value: object) -> InvalidJob:
-    if name in SECTIONS:
-        example = either(list(SECTIONS[name].__struct_fields__)[:3])
+    if name in _MAPPINGS:
+        example = either(list(_MAPPINGS[name].__struct_fields__)[:3])
         return InvalidJob(f"{name} is {shown(value)}: write a mapping of keys like {example}.")
     section, _, key = name.rpartition(".")
-    close = [other for other, field in FIELDS.items() if field.key == key]
-    if not close and section in SECTIONS:
-        keys = SECTIONS[section].__struct_fields__
+    close = [other for other, field in FIELDS.items() if field.key == key and section not in PARTS]
+    if not close and section in _MAPPINGS:
+        keys = _MAPPINGS[section].__struct_fields__
         close = [f"{section}.{other}" for other in nearest(key, keys) or keys[:5]]
     close = close or nearest(name, [*SECTIONS, *FIELDS]) or [*SECTIONS, "framework"]
     return InvalidJob(f"{shown(name)} is not a field of a job. Did you mean {either(close)}?", name)
@@ -131,9 +136,29 @@ def _text(value: Any) -> str:
     return text
 
 
+def _pattern(value: Any) -> str:
+    pattern = "".join(str(value).split())
+    layers_in(pattern)
+    return pattern
+
+
+def _layer_sizes(value: Any) -> tuple[LayerSizes, ...]:
+    try:
+        return msgspec.convert(value, tuple[LayerSizes, ...], strict=False)
+    except msgspec.ValidationError as error:
+        raise ValueError(f"write a list like [{{layers: [0, 1], ffn: 4096}}] ({error})") from None
+
+
+_OWN_CONVERTERS: dict[str, _Convert] = {
+    "training.lora_targets": spellings.lora_targets,
+    "model.pattern": _pattern,
+    "model.layer_sizes": _layer_sizes,
+}
+
+
 def _converter(name: str, kind: types.Type) -> _Convert:
-    if name == "training.lora_targets":
-        return spellings.lora_targets
+    if name in _OWN_CONVERTERS:
+        return _OWN_CONVERTERS[name]
     if isinstance(kind, types.UnionType):  # an optional field
         return _converter(name, kind.types[0])
     if isinstance(kind, types.IntType | types.FloatType):
@@ -141,7 +166,7 @@ def _converter(name: str, kind: types.Type) -> _Convert:
     if isinstance(kind, types.BoolType):
         return lambda value: value if type(value) is bool else as_bool(value)
     if isinstance(kind, types.LiteralType):
-        plain = spellings.PLAIN_PRECISIONS if name == "training.precision" else ()
+        plain = spellings.OTHER_PRECISIONS if name == "training.precision" else ()
         return _choice((*plain, *map(str, kind.values)), spellings.SPELLINGS.get(name, {}))
     if isinstance(kind, types.VarTupleType):
         item = _converter(name, kind.item_type)
@@ -161,12 +186,14 @@ def _all_fields() -> dict[str, Field]:
         "version": Field("", "version", types.IntType(), as_int),
         "framework": Field("", "framework", types.StrType(), _text),
     }
-    for section, record in SECTIONS.items():
+    for prefix, record in _MAPPINGS.items():
         described = types.type_info(record)
         assert isinstance(described, types.StructType)
         for field in described.fields:
-            name = f"{section}.{field.name}"
-            fields[name] = Field(section, field.name, field.type, _converter(name, field.type))
+            name = f"{prefix}.{field.name}"
+            if name not in PARTS:
+                section, _, key = name.partition(".")
+                fields[name] = Field(section, key, field.type, _converter(name, field.type))
     return fields
 
 

@@ -32,6 +32,7 @@ class Habits(Struct, frozen=True, kw_only=True, cache_hash=True):
     # What the fields that a job leaves out become
     attention: str = "sdpa"
     loss: str = "standard"
+    recompute: str = "none"
     zero: int = 0  # on several GPUs
     engine: Engine = "ddp"  # for ZeRO 0 and 1
     sharded_engine: Engine = "fsdp2"  # for ZeRO 2 and 3
@@ -52,6 +53,9 @@ class Habits(Struct, frozen=True, kw_only=True, cache_hash=True):
     writes_out_softcap: bool = False  # capped scores take the place of sdpa
     transformers_models: bool = False  # its masks, fp32 softmax and quirks by architecture
     grouped_experts: bool = False
+    mixer_kernels: bool = False  # it brings fla or mamba_ssm, or cannot run without them
+    fused_adapters: bool = False  # one autograd function runs a block's matrices and their adapters
+    offloads_checkpoints: bool = False
     selective: Selective = "attention"
     stops_early: bool = False  # a checkpoint reruns only what the backward pass needs
     regathers_inputs: bool = False  # with sp, a linear map gathers its input again in backward
@@ -66,6 +70,7 @@ class Habits(Struct, frozen=True, kw_only=True, cache_hash=True):
     loss_style: LossStyle = "plain"
     chunk_style: ChunkStyle = "recomputed"
     compiles_loss: bool = True  # `compile` covers the loss too
+    gathers_logits: bool = False  # under tensor parallelism, on every rank
     keeps_logits: bool = False  # the training loop holds them through the backward pass
     copies_logits: bool = False  # an in-place or fused loss is handed an fp32 copy of its own
     vocab_multiple: int = 1  # the vocabulary is padded to this, times tp
@@ -115,6 +120,8 @@ FRAMEWORKS: dict[Framework, Habits] = {
         norm="early-cast",
         writes_out_softcap=True,
         transformers_models=True,
+        grouped_experts=True,
+        gathers_logits=True,
         fp32_adapters=True,
         upcast_frozen=True,
         loss_style="upcast",
@@ -148,6 +155,7 @@ FRAMEWORKS: dict[Framework, Habits] = {
         stops_early=True,
         repeats_kv=True,
         grouped_experts=True,
+        mixer_kernels=True,
         selective="ops",
         loss_style="upcast",
         compiles_loss=False,
@@ -180,6 +188,7 @@ FRAMEWORKS: dict[Framework, Habits] = {
         other_names="megatron-lm megatron-core megatron-bridge megatron-deepspeed nemo",
         fused_softmax=True,
         vendor_attention=True,
+        mixer_kernels=True,
         fused_kernels=True,
         vocab_multiple=128,
         accumulates_in_place=True,
@@ -215,6 +224,21 @@ FRAMEWORKS: dict[Framework, Habits] = {
     ),
     "other": Habits(sharded_engine="deepspeed", optimizer_impl="fused", fused_kernels=True),
 }
+# It patches transformers' models: models/llama.py, and kernels/{fast_lora,rms_layernorm}.py.
+FRAMEWORKS["unsloth"] = replace(
+    FRAMEWORKS["transformers"],
+    other_names="",
+    attention="flash",
+    loss="chunked",
+    recompute="full",
+    full_precision="pure",
+    norm="fused",
+    fused_kernels=True,
+    mixer_kernels=True,
+    fused_adapters=True,
+    offloads_checkpoints=True,
+    upcast_frozen=False,
+)
 _BY_NAME = {
     word: name
     for name, habits in FRAMEWORKS.items()

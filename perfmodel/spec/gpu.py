@@ -28,6 +28,7 @@ class Gpu(Struct, frozen=True, kw_only=True, cache_hash=True):
     attention_share: float  # of the best product's rate: FlashAttention-2, or PyTorch's own kernel
     vendor_attention_share: float  # cuDNN's kernel, or FlashAttention-3
     cudnn_sdpa: bool  # PyTorch's sdpa picks cuDNN's kernel
+    grouped_mm: bool  # PyTorch's grouped product is one kernel, and not a loop of them
     throttles: Literal["none", "hopper", "blackwell"]  # in a long run, as much as that chip does
     blas_workspace_mib: int  # parseChosenWorkspaceSize in PyTorch's CublasHandlePool.cpp
 

@@ -23,6 +23,7 @@ Framework = Literal[
     "composer",
     "oneflow",
     "other",
+    "unsloth",
 ]
 Precision = Literal[
     "fp32",
@@ -35,11 +36,22 @@ Precision = Literal[
     "fp8",
     "fp4",
 ]
-Optimizer = Literal["adamw", "adamw-8bit", "paged-adamw", "paged-adamw-8bit", "adafactor", "sgd"]
+Optimizer = Literal[
+    "adamw",
+    "adamw-8bit",
+    "paged-adamw",
+    "paged-adamw-8bit",
+    "adafactor",
+    "sgd",
+    "muon",
+    "adamw-4bit",
+]
 Engine = Literal["ddp", "deepspeed", "fsdp1", "fsdp2", "megatron"]
 Dtype = Literal["fp32", "bf16", "fp16"]
 DTYPE_BYTES: dict[Dtype, int] = {"fp32": 4, "bf16": 2, "fp16": 2}
 Offload = Literal["optimizer", "params", "activations"]
+Quantization = Literal["nf4", "int8", "gptq4", "gptq8", "mxfp4", "nvfp4"]
+Module = Literal["attention", "norms", "latent", "mlp", "experts", "shared-experts", "activation"]
 
 Count = Annotated[int, Meta(ge=1, le=1 << 20)]
 Length = Annotated[int, Meta(ge=1, le=1 << 24)]
@@ -81,12 +93,12 @@ class Training(Struct, frozen=True, kw_only=True, cache_hash=True, omit_defaults
     offload: tuple[Offload, ...]
 
     lora_rank: Annotated[int, Meta(ge=1, le=1 << 14)] | None = None
-    # Out of q, k, v, o, gate, up, down and head; None without adapters.
+    # Out of `spellings.LORA_ROLES`; None without adapters.
     lora_targets: Literal["qv", "attention", "all-linear"] | tuple[str, ...] | None = None
     lora_dropout: Probability = 0.0
     adapter_dtype: Dtype | None = None
-    train_embeddings: bool = False  # with adapters: the embeddings and the head are trained too
-    quantization: Literal["nf4", "int8", "gptq4", "gptq8"] | None = None  # set for qlora
+    train_embeddings: bool = False  # beside adapters or frozen layers: also the head
+    quantization: Quantization | None = None  # set for qlora; mxfp4 and nvfp4 are of the experts
     upcast_frozen: bool | None = None  # qlora: unquantised layers are held in fp32
     reference_free: bool = False  # dpo: pairs, but no reference model or pass (ORPO, SimPO)
     load_dtype: Dtype | None = None  # only settles what a plain bf16 or fp16 means
@@ -94,7 +106,7 @@ class Training(Struct, frozen=True, kw_only=True, cache_hash=True, omit_defaults
     autocast: bool | None = None  # also on over 16-bit weights
     tf32: bool | None = None
     grad_dtype: Dtype | None = None  # in which gradients accumulate
-    fp8_scaling: Literal["tensor", "block"] | None = None
+    fp8_scaling: Literal["tensor", "block", "mx"] | None = None
     fp8_weights: bool = False  # weights are held in fp8, as with Megatron's --fp8-param-gather
     fused_kernels: bool | None = None  # norms, rotary positions and the gated activation
     optimizer_impl: Literal["foreach", "fused", "for-loop"] | None = None
@@ -111,6 +123,17 @@ class Training(Struct, frozen=True, kw_only=True, cache_hash=True, omit_defaults
     mean_seq_len: MeanLength | None = None  # unpacked data: time follows it, memory seq_len
     document_len: MeanLength | None = None  # packed data: attention stays inside a document
     eval_batch: Count | None = None  # per GPU; None when the job does not evaluate
+
+    images: Annotated[float, Meta(ge=0, le=1 << 16)] = 0  # in a sample
+    image_tokens: Length | None = None  # of each image, which count within seq_len
+    train_vision: bool | None = None  # with adapters: the tower has them too
+    frozen_layers: OptionalDepth = 0  # the first ones learn nothing, nor do the embeddings and head
+    saved_modules: tuple[Literal["embeddings", "head"], ...] = ()  # peft trains a copy of each
+    quantize_experts: bool | None = None  # false: routed experts stay in 16 bits
+    mixer_kernels: bool | None = None  # fla's or mamba_ssm's, in place of the PyTorch fallback
+    recompute_modules: tuple[Module, ...] = ()  # what `selective` runs again
+    compile_loss: bool | None = None  # `compile` covers the loss too
+    dense_mask: bool = False  # each batch comes with a mask of seq_len x seq_len bytes
 
 
 class Parallel(Struct, frozen=True, kw_only=True, cache_hash=True, omit_defaults=True):
@@ -131,7 +154,7 @@ class Parallel(Struct, frozen=True, kw_only=True, cache_hash=True, omit_defaults
     distributed_optimizer: bool = False  # Megatron's: optimizer states are sharded even at zero 0
     etp: Count | None = None  # tensor parallelism inside an expert
     # sequential: layers spread over GPUs that take turns, as with device_map="auto"
-    schedule: Literal["1f1b", "gpipe", "zero-bubble", "sequential"] = "1f1b"
+    schedule: Literal["1f1b", "gpipe", "zero-bubble", "sequential", "dualpipe"] = "1f1b"
     first_stage_layers: OptionalDepth | None = None
     last_stage_layers: OptionalDepth | None = None
     cp_mode: Literal["ring", "all-to-all"] = "ring"
@@ -139,6 +162,9 @@ class Parallel(Struct, frozen=True, kw_only=True, cache_hash=True, omit_defaults
     reduce_dtype: Dtype | None = None
     overlap: bool | None = None  # data-parallel traffic runs beside compute
     tp_overlap: bool = False
+    stage_layers: tuple[OptionalDepth, ...] = ()  # of each stage, or each chunk, from the input
+    dispatcher: Literal["all-to-all", "all-gather", "deepep"] = "all-to-all"  # of tokens to experts
+    split_logits: bool | None = None  # with tp, each rank keeps its part of the vocabulary
 
 
 class Job(Struct, frozen=True, kw_only=True, cache_hash=True):

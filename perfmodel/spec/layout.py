@@ -150,6 +150,19 @@ def _check_stages(job: Job, layers: int) -> None:
         raise refusal(
             "parallel.chunks", parallel.chunks, reason, lambda size: parallel.pp * size <= layers
         )
+    listed = parallel.stage_layers
+    if listed and (
+        len(listed) not in (parallel.pp, parallel.pp * parallel.chunks) or sum(listed) != layers
+    ):
+        raise InvalidJob(
+            f"parallel.stage_layers lists {sum(listed)} layers in {len(listed)} parts, but the "
+            f"model has {layers}, on {parallel.pp} stages. Give a count for each stage, or for "
+            "each chunk, and make them add up.",
+            "parallel.stage_layers",
+        )
+    if parallel.schedule == "dualpipe" and parallel.pp % 2:
+        reason = "DualPipe pairs the stages off"
+        raise refusal("parallel.pp", parallel.pp, reason, lambda size: size % 2 == 0)
     ends = (parallel.first_stage_layers or 0) + (parallel.last_stage_layers or 0)
     if ends > layers:
         raise InvalidJob(

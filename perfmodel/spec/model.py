@@ -5,13 +5,68 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 Family = Literal["llama", "gpt", "bert", "t5", "vit", "swin"]
-Activation = Literal["silu", "gelu", "gelu-unfused", "relu", "squared-relu"]
+Activation = Literal["silu", "gelu", "gelu-unfused", "relu", "squared-relu", "quick-gelu"]
 
 Width = Annotated[int, Meta(ge=1, le=1 << 20)]
 OptionalWidth = Annotated[int, Meta(ge=0, le=1 << 20)]
 Depth = Annotated[int, Meta(ge=1, le=4096)]
 OptionalDepth = Annotated[int, Meta(ge=0, le=4096)]
 Probability = Annotated[float, Meta(ge=0, lt=1)]
+
+
+class Mixer(Struct, frozen=True, kw_only=True, cache_hash=True, omit_defaults=True):
+    """What a hybrid model has in place of attention in some layers."""
+
+    kind: Literal["gated-delta", "mamba1", "mamba2", "short-conv"]
+    width: Width  # of all heads' values together
+    heads: Depth = 1
+    groups: Depth = 1  # of heads that share their keys, or Mamba's B and C
+    state: OptionalWidth = 0  # for each value: the width of a key
+    conv: Annotated[int, Meta(ge=1, le=64)] = 4  # tokens that the convolution spans
+    chunk: Width = 64  # tokens that the scan takes at once
+    rank: OptionalWidth = 0  # of Mamba 1's projection of the time step
+    normed: bool = True  # Mamba 2's output passes a norm
+
+
+class Vision(Struct, frozen=True, kw_only=True, cache_hash=True, omit_defaults=True):
+    """A tower that turns images into tokens for the language model. The defaults are SigLIP's."""
+
+    layers: Depth
+    hidden: Width
+    heads: Depth
+    ffn: Width
+    patch_size: Annotated[int, Meta(ge=1, le=1024)]
+    merge: Depth  # patches that make one token
+    image_size: OptionalWidth = 0  # above 0: images are cut into squares of this side
+    frames: Annotated[int, Meta(ge=1, le=64)] = 1  # in a patch
+    positions: OptionalWidth = 0  # rows of the learned position table
+    rotary: bool = False
+    gated_mlp: bool = False
+    activation: Activation = "gelu"
+    norm: Literal["rms", "layer"] = "layer"
+    bias: bool = True
+    fused_qkv: bool = False
+    layer_scale: bool = False  # each block's output is multiplied by a learned vector
+    window: OptionalWidth = 0  # patches within which most layers attend
+    full_attention_layers: OptionalDepth = 0
+    # From a token's patches to the language model's width. mlp: two layers of that width. merger:
+    # one as wide as the patches, then one. linear: their mean, then one layer. narrowing: a layer
+    # down to one patch's width, then `mlp`.
+    projector: Literal["mlp", "merger", "linear", "narrowing"] = "mlp"
+    projectors: Annotated[int, Meta(ge=1, le=64)] = 1  # Qwen3-VL also projects earlier layers
+
+
+class LayerSizes(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+    """How some layers differ from the rest of their model."""
+
+    layers: tuple[OptionalDepth, ...]  # counted from 0
+    heads: Depth | None = None
+    kv_heads: Depth | None = None
+    head_dim: Width | None = None
+    kv_projections: Annotated[int, Meta(ge=0, le=2)] | None = None
+    ffn: Width | None = None
+    expert_ffn: Width | None = None
+    experts_per_token: Depth | None = None
 
 
 class Model(Struct, frozen=True, kw_only=True, cache_hash=True, omit_defaults=True):
@@ -67,7 +122,20 @@ class Model(Struct, frozen=True, kw_only=True, cache_hash=True, omit_defaults=Tr
     depths: tuple[Depth, ...] = ()  # Swin: layers in each stage
     window: OptionalWidth = 0  # Swin
     classes: OptionalWidth = 0  # outputs of a classification head; 0 means 2
-    extra_parameters: Annotated[int, Meta(ge=0, le=10**13)] = 0  # e.g. a vision tower
+    extra_parameters: Annotated[int, Meta(ge=0, le=10**13)] = 0  # frozen, and never run
+
+    attention_gate: bool = False  # the queries' matrix also makes a gate for the heads' output
+    # 1: the keys serve as values too. 0: both come from an earlier layer.
+    kv_projections: Annotated[int, Meta(ge=0, le=2)] = 2
+    expert_hidden: OptionalWidth = 0  # above 0: routed experts work at this width, not `hidden`
+    mtp_layers: Annotated[int, Meta(ge=0, le=64)] = (
+        0  # multi-token prediction, after the last layer
+    )
+    layer_embedding_width: OptionalWidth = 0  # of a token table that each layer has of its own
+    pattern: str | None = None  # see `pattern.py`
+    layer_sizes: tuple[LayerSizes, ...] = ()
+    mixer: Mixer | None = None
+    vision: Vision | None = None
 
 
 _TEXT: dict[str, object] = {"dropout": 0.0, "attention_dropout": 0.0, "fused_qkv": False}

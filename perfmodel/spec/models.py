@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from functools import cache, lru_cache
 from itertools import chain, combinations
+from typing import Any
 
 from perfmodel.spec.catalogue import rows_of
 from perfmodel.spec.errors import nearest
@@ -24,24 +25,32 @@ _MOST_POINTS = 4
 
 # What the formulas leave out of some models, by the word that the catalogue uses for it.
 APPROXIMATIONS = {
-    "towers": "The weights of the image or audio encoder are counted, but only text is modelled.",
-    "linear-attention": "Linear-attention layers are modelled as ordinary attention.",
-    "mamba": "Mamba layers are modelled as attention.",
-    "uneven-layers": "The model's layers differ in size, and are modelled as all alike.",
+    "towers": "An image or audio encoder's weights are counted, but not the work that it does.",
+    "uneven-stacks": "The encoder and the decoder differ in size, and are taken as the larger.",
     "deberta": "DeBERTa's attention keeps more scores than BERT's, which it is modelled as.",
 }
 
 
 def _value(text: str) -> object:
-    if text[0].isalpha() and text not in ("true", "false"):
+    if (text[0].isalpha() or text[0] in "(*") and text not in ("true", "false"):
         return text
     value = json.loads(text)
     return tuple(value) if isinstance(value, list) else value
 
 
 def _traits(cell: str) -> dict[str, object]:
-    pairs = (pair.split("=") for pair in cell.split())
-    return {field: _value(text) for field, text in pairs}
+    """From `key=value` pairs. `@name` stands for the pairs of a row of `parts.csv`."""
+    traits: dict[str, Any] = {}
+    pairs = re.sub(r"@(\S+)", lambda name: _parts()[name[1]], cell).split()
+    for name, text in (pair.split("=") for pair in pairs):
+        part, _, key = name.rpartition(".")
+        (traits.setdefault(part, {}) if part else traits)[key] = _value(text)
+    return traits
+
+
+@cache
+def _parts() -> dict[str, str]:
+    return {row["name"]: row["traits"] for row in rows_of("parts.csv")}
 
 
 @cache

@@ -5,6 +5,7 @@ from typing import Any
 
 from perfmodel.spec.draft import Draft, Resolved
 from perfmodel.spec.errors import InvalidJob
+from perfmodel.spec.families import total_layers
 from perfmodel.spec.fields import FIELDS, coerce, flatten
 from perfmodel.spec.frameworks import FRAMEWORKS, engine_for, find_framework, settle_precision
 from perfmodel.spec.gpu import Gpu
@@ -18,9 +19,10 @@ from perfmodel.spec.spellings import PLAIN_PRECISIONS
 Section = dict[str, Any]
 
 GPUS_PER_NODE = 8
-ADAPTER_KEYS = ("lora_rank", "lora_targets", "lora_dropout", "adapter_dtype", "train_embeddings")
+ADAPTER_KEYS = ("lora_rank", "lora_targets", "lora_dropout", "adapter_dtype", "saved_modules")
 _DESCRIPTION = ("memory_gib", "tflops", "bandwidth_gbs")  # enough for a GPU that we lack
 _OFFLOADS_FROM = {"activations": 0, "optimizer": 1, "params": 3}  # DeepSpeed's least ZeRO stage
+_USUAL_IMAGE_TOKENS = 1024  # about a million pixels, for a tower that takes any size
 _USUAL_OFFLOAD_STAGE = 2  # ZeRO-Offload
 
 
@@ -38,7 +40,7 @@ _TRAINING = {
         micro_batch=1,
         optimizer="adamw",
         method="full",
-        recompute="none",
+        recompute=habits.recompute,
         attention=habits.attention,
         loss=habits.loss,
         objective="lm",
@@ -129,6 +131,8 @@ def complete(
     machine = _hardware(hardware, warnings)
     _lengths(model, training, assumptions, warnings)
     _method(training, assumptions, warnings)
+    _images(model, training, assumptions)
+    _layers(model, training, warnings)
     _fill(training, _TRAINING[framework], assumptions)
     _batch(training, parallel["dp"], assumptions)
     _engine_and_precision(framework, gpu_of(machine), training, parallel, assumptions, warnings)
@@ -136,6 +140,8 @@ def complete(
     if parallel["pp"] == 1 and parallel["chunks"] > 1:
         warnings.append("parallel.chunks has no effect without a pipeline.")
         parallel["chunks"] = 1
+    if parallel["pp"] == 1 and parallel.pop("stage_layers", None):
+        warnings.append("parallel.stage_layers has no effect without a pipeline.")
     job = Job(
         model=model,
         hardware=machine,
@@ -245,6 +251,46 @@ def _lengths(model: Model, training: Section, assumptions: list[str], warnings: 
         )
 
 
+def _images(model: Model, training: Section, assumptions: list[str]) -> None:
+    vision, length = model.vision, training["seq_len"]
+    if vision is None:
+        if training.get("images"):
+            raise InvalidJob(
+                f"training.images is {training['images']:g}, but the model has no vision tower "
+                "that perfmodel knows. Describe it under model.vision, or leave the images out.",
+                "training.images",
+            )
+        return
+    _fill(training, _defaults("training", images=int("image_tokens" in training)), assumptions)
+    if not (images := training["images"]):
+        return
+    square = (vision.image_size // vision.patch_size) ** 2 // vision.merge
+    usual = square or max(min(_USUAL_IMAGE_TOKENS, int(length // images)), 1)
+    _fill(training, _defaults("training", image_tokens=usual, train_vision=True), assumptions)
+    if images * training["image_tokens"] > length:
+        raise InvalidJob(
+            f"training.images × image_tokens is {images:g} × {training['image_tokens']}, but a "
+            f"whole sample (training.seq_len) has {length} tokens. Raise it, or lower one of them.",
+            "training.image_tokens",
+        )
+
+
+def _layers(model: Model, training: Section, warnings: list[str]) -> None:
+    """Which of them are frozen, and which of their modules are recomputed."""
+    frozen, layers = training.get("frozen_layers", 0), total_layers(model)
+    if frozen > layers:
+        raise InvalidJob(
+            f"training.frozen_layers is {frozen}, but the model has only {layers}. Lower it.",
+            "training.frozen_layers",
+        )
+    if (
+        training.get("recompute_modules")
+        and training.setdefault("recompute", "selective") != "selective"
+    ):
+        warnings.append("training.recompute_modules has no effect unless recompute is selective.")
+        del training["recompute_modules"]
+
+
 def _method(training: Section, assumptions: list[str], warnings: list[str]) -> None:
     method = training.get("method")
     if method is None and ("lora_rank" in training or "lora_targets" in training):
@@ -262,7 +308,7 @@ def _method(training: Section, assumptions: list[str], warnings: list[str]) -> N
         training["method"] = method
         _fill(training, _ADAPTERS + _QUANTISED * (method == "qlora"), assumptions)
     elif method:
-        for key in ADAPTER_KEYS:
+        for key in (*ADAPTER_KEYS, *["train_embeddings"] * (not training.get("frozen_layers"))):
             if training.pop(key, None):
                 warnings.append(f"training.{key} has no effect, as training.method is full.")
 
@@ -301,6 +347,8 @@ def _engine_and_precision(
     warnings: list[str],
 ) -> None:
     precision = training.get("precision") or ("bf16" if gpu.bf16 else "fp16")
+    if precision == "mxfp8":
+        precision, training["fp8_scaling"] = "fp8", "mx"
     engine = parallel.get("engine")
     least = max((_OFFLOADS_FROM[kind] for kind in training["offload"]), default=0)
     if "zero" not in parallel:

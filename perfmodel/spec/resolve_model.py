@@ -4,15 +4,27 @@ import math
 from functools import lru_cache
 from typing import Any, cast
 
+from msgspec import Struct
+from msgspec.structs import asdict
+
 from perfmodel.spec.errors import InvalidJob, either, shown
-from perfmodel.spec.model import FAMILY_DEFAULTS, IMAGE_FAMILIES, Model
+from perfmodel.spec.fields import coerce
+from perfmodel.spec.model import FAMILY_DEFAULTS, IMAGE_FAMILIES, Mixer, Model, Vision
 from perfmodel.spec.models import find_model, nearest_models
+from perfmodel.spec.pattern import EXPERTS, MIXER, layers_in
 
 Notes = tuple[str, ...]
 
 _MLP_RATIO = 4
 _GATED_MLP_MULTIPLE = 256  # Llama's MLP is 8/3 of the width, rounded up to this
 _USUAL_EXPERTS_PER_TOKEN = 2
+_USUAL_PATCH = 14
+_MIXER_NEEDS = {
+    "gated-delta": ("width", "heads", "groups", "state"),
+    "mamba1": ("width", "state", "rank"),
+    "mamba2": ("width", "heads", "state"),
+    "short-conv": (),
+}
 _WIDEST = 1 << 20  # of any size in a model
 _SWIN_STAGES, _SWIN_OUTER_DEPTH = 4, 2  # every published Swin has 2, 2, N and 2 layers
 
@@ -22,7 +34,7 @@ def resolve_model(
     given: tuple[tuple[str, Any], ...], seq_len: int, framework: str
 ) -> tuple[Model, Notes, Notes]:
     """The model, the assumptions made and the warnings, from checked values by key."""
-    shape = dict(given)
+    shape = _nested(given)
     assumptions: Notes = ()
     warnings: Notes = ()
     if not shape:
@@ -40,9 +52,70 @@ def resolve_model(
             shape["activation"] = "gelu-unfused"
             assumptions = ("model.activation: gelu-unfused",)
         assumptions += _fill(shape, seq_len)
+    if "mixer" in shape:
+        shape["mixer"] = _mixer(shape["mixer"], shape["hidden"])
+    if "vision" in shape:
+        shape["vision"], assumed = _vision(shape["vision"])
+        assumptions += assumed
     model = Model(**shape)
     _check(model)
     return model, assumptions, warnings
+
+
+def dotted_shape(model: Model) -> dict[str, Any]:
+    """The fields that are set, as `resolve_model` is given them."""
+    shape: dict[str, Any] = {}
+    for key, value in asdict(model).items():
+        if isinstance(value, Struct):
+            shape |= {f"{key}.{inner}": item for inner, item in asdict(value).items()}
+        elif value is not None:
+            shape[key] = value
+    return shape
+
+
+def _nested(given: tuple[tuple[str, Any], ...]) -> dict[str, Any]:
+    shape: dict[str, Any] = {}
+    for name, value in given:
+        part, _, key = name.rpartition(".")
+        (shape.setdefault(part, {}) if part else shape)[key] = value
+    if "pattern" in shape and "name" not in shape:
+        shape.setdefault("layers", len(layers_in(shape["pattern"])))
+    return shape
+
+
+def _needs(part: str, given: dict[str, Any], *keys: str) -> None:
+    for key in keys:
+        if not given.get(key):
+            raise InvalidJob(
+                f"model.{part}.{key} is missing or 0. model.{part} needs {', '.join(keys)}.",
+                f"model.{part}.{key}",
+            )
+
+
+def _divides(field: str, size: int, whole_field: str, whole: int) -> None:
+    if whole % size:
+        raise InvalidJob(
+            f"{field} is {size}, but {whole_field} ({whole}) doesn't divide by it. Change one.",
+            field,
+        )
+
+
+def _mixer(given: dict[str, Any], hidden: int) -> Mixer:
+    _needs("mixer", given, "kind")
+    _needs("mixer", given, *_MIXER_NEEDS[given["kind"]])
+    mixer = Mixer(**{"width": hidden, **given})
+    _divides("model.mixer.heads", mixer.heads, "model.mixer.width", mixer.width)
+    _divides("model.mixer.groups", mixer.groups, "model.mixer.heads", mixer.heads)
+    return mixer
+
+
+def _vision(given: dict[str, Any]) -> tuple[Vision, Notes]:
+    _needs("vision", given, "layers", "hidden", "heads")
+    usual = {"ffn": _MLP_RATIO * given["hidden"], "patch_size": _USUAL_PATCH, "merge": 1}
+    assumed = tuple(f"model.vision.{key}: {usual[key]}" for key in usual if key not in given)
+    vision = Vision(**usual | given)
+    _divides("model.vision.heads", vision.heads, "model.vision.hidden", vision.hidden)
+    return vision, assumed
 
 
 def _is_whole(shape: dict[str, Any]) -> bool:
@@ -64,6 +137,10 @@ def _from_catalogue(changes: dict[str, Any]) -> tuple[dict[str, Any], Notes]:
         key: tuple(value) if isinstance(value, list) else value for key, value in found.items()
     }
     warnings = tuple(shape.pop("warnings", ()))
+    if "layer_sizes" in shape:
+        shape["layer_sizes"] = coerce("model.layer_sizes", shape["layer_sizes"])
+    for part in changes.keys() & shape.keys() & {"mixer", "vision"}:
+        changes[part] = shape[part] | changes[part]
     changes = {key: value for key, value in changes.items() if shape.get(key) != value}
     if "heads" in changes and shape.get("kv_heads") == shape["heads"]:
         del shape["kv_heads"]
@@ -163,6 +240,18 @@ def _check(model: Model) -> None:
                 f"model.{part} is {size}, but model.{whole} is only {limit}. Change one.",
                 f"model.{part}",
             )
+    pattern = model.pattern or ""
+    for letter, field in ((MIXER, "mixer"), (EXPERTS, "experts")):
+        if letter in pattern and not getattr(model, field):
+            raise InvalidJob(
+                f"model.pattern has {letter} layers, but model.{field} is missing. Give it.",
+                "model.pattern",
+            )
+    if model.mixer and MIXER not in pattern:
+        raise InvalidJob(
+            f"model.mixer is given, but no layer has it. Give a model.pattern with {MIXER} in it.",
+            "model.pattern",
+        )
     if model.depths and sum(model.depths) != model.layers:
         raise InvalidJob(
             f"model.layers is {model.layers}, but model.depths add up to {sum(model.depths)}. "

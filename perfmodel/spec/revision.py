@@ -6,12 +6,12 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import asdict
 
-from perfmodel.spec.fields import FIELDS, coerce
+from perfmodel.spec.fields import FIELDS, PARTS, coerce
 from perfmodel.spec.frameworks import find_framework, settle_precision
 from perfmodel.spec.job import Job
 from perfmodel.spec.model import Model
 from perfmodel.spec.resolve import ADAPTER_KEYS, GPUS_PER_NODE, Section, complete
-from perfmodel.spec.resolve_model import resolve_model
+from perfmodel.spec.resolve_model import dotted_shape, resolve_model
 
 _CARD_KEYS = ("memory_gib", "tflops", "bandwidth_gbs", "link_gbs", "interconnect")
 
@@ -21,6 +21,11 @@ def revise(job: Job, change: Mapping[str, Any]) -> Job:
     new: dict[str, Section] = {"": {}, "model": {}, "hardware": {}, "training": {}, "parallel": {}}
     for name, value in change.items():
         name = "model.name" if name == "model" else name
+        if name in PARTS and value is None:
+            new["model"] |= {
+                field.key: None for each, field in FIELDS.items() if each.startswith(name)
+            }
+            continue
         checked = None if value is None and name in FIELDS else coerce(name, value)
         new[FIELDS[name].section][FIELDS[name].key] = checked
     hardware, training, parallel = _set(job.hardware), _set(job.training), _set(job.parallel)
@@ -57,7 +62,7 @@ def _forget(section: Section, *keys: str) -> None:
 
 
 def _model(job: Job, new: Section) -> Model:
-    shape = {} if "name" in new else _set(job.model)
+    shape = {} if "name" in new else dotted_shape(job.model)
     if {"hidden", "heads"} & new.keys():
         _forget(shape, "head_dim", *(["kv_heads"] * (job.model.kv_heads == job.model.heads)))
     return resolve_model(tuple(_overlaid(shape, new).items()), job.training.seq_len, job.framework)[
@@ -90,11 +95,15 @@ def _forget_training(job: Job, training: Section, new: Section) -> None:
     old = job.training
     del training["global_batch" if new.get("grad_accum") else "grad_accum"]
     if new.get("method", "qlora") != "qlora":
-        _forget(training, "quantization", "upcast_frozen")
+        _forget(training, "quantization", "upcast_frozen", "quantize_experts")
     if new.get("method") == "full":
-        _forget(training, *ADAPTER_KEYS)
+        _forget(training, *ADAPTER_KEYS, *["train_embeddings"] * (old.method != "full"))
     if "recompute" in new:
-        _forget(training, "recompute_fraction")
+        _forget(training, "recompute_fraction", "recompute_modules")
+    if new.get("seq_len") and old.images * (old.image_tokens or 0) > new["seq_len"]:
+        training["image_tokens"] = max(int(new["seq_len"] // old.images), 1)
+    if new.get("precision", old.precision) != old.precision and old.fp8_scaling == "mx":
+        _forget(training, "fp8_scaling")
     if new.get("seq_len") and (old.mean_seq_len or 0) > new["seq_len"]:
         _forget(training, "mean_seq_len")
 
@@ -104,7 +113,9 @@ def _forget_parallel(
 ) -> None:
     old = job.parallel
     if new.get("pp", old.pp) != old.pp:
-        _forget(parallel, "first_stage_layers", "last_stage_layers")
+        _forget(parallel, "first_stage_layers", "last_stage_layers", "stage_layers")
+    if new.get("chunks", old.chunks) != old.chunks and len(old.stage_layers) != old.pp:
+        _forget(parallel, "stage_layers")
     if new.get("tp", old.tp) != old.tp:
         _forget(parallel, "etp")
     if new.get("zero", old.zero) != old.zero or new_training.get("offload"):

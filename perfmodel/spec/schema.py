@@ -5,26 +5,17 @@ from typing import Any
 
 from msgspec import inspect as types
 
-from perfmodel.spec.fields import FIELDS, SECTIONS
+from perfmodel.spec.fields import SECTIONS
 from perfmodel.spec.frameworks import FRAMEWORKS
 from perfmodel.spec.job import JOB_VERSION
-from perfmodel.spec.spellings import PLAIN_PRECISIONS
+from perfmodel.spec.spellings import OTHER_PRECISIONS
 
 _BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
-_MORE_CHOICES = {"training.precision": PLAIN_PRECISIONS, "training.recompute": (True, False)}
+_MORE_CHOICES = {"training.precision": OTHER_PRECISIONS, "training.recompute": (True, False)}
 
 
 def job_schema() -> dict[str, Any]:
-    sections = {
-        section: _mapping(
-            {
-                field.key: _of(field.type, _MORE_CHOICES.get(name, ()))
-                for name, field in FIELDS.items()
-                if field.section == section
-            }
-        )
-        for section in SECTIONS
-    }
+    sections = {name: _of(types.type_info(record), name) for name, record in SECTIONS.items()}
     text = {"type": "string"}
     card = {key: value for key, value in sections["hardware"]["properties"].items() if key != "gpu"}
     sections["hardware"]["properties"]["gpu"] = {"anyOf": [text, _mapping({"name": text, **card})]}
@@ -43,11 +34,13 @@ def _mapping(properties: dict[str, Any]) -> dict[str, Any]:
     return {"type": "object", "additionalProperties": False, "properties": properties}
 
 
-def _of(kind: types.Type, more_choices: tuple[object, ...] = ()) -> dict[str, Any]:
+def _of(kind: types.Type, name: str = "") -> dict[str, Any]:
+    if isinstance(kind, types.StructType):
+        return _mapping({each.name: _of(each.type, f"{name}.{each.name}") for each in kind.fields})
     if isinstance(kind, types.UnionType):
         return {"anyOf": [_of(member) for member in kind.types]}
     if isinstance(kind, types.LiteralType):
-        return {"enum": [*kind.values, *more_choices]}
+        return {"enum": [*kind.values, *_MORE_CHOICES.get(name, ())]}
     if isinstance(kind, types.VarTupleType):
         return {"type": "array", "items": _of(kind.item_type)}
     if isinstance(kind, types.IntType | types.FloatType):

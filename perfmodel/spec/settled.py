@@ -22,6 +22,9 @@ class Settled(Struct, frozen=True, kw_only=True, cache_hash=True):
     fused_kernels: bool
     fused_norm: bool
     grouped_experts: bool
+    mixer_kernels: bool
+    compile_loss: bool
+    split_logits: bool
     optimizer_impl: OptimizerImpl
     overlap: bool
     unsharded_accumulation: bool
@@ -43,6 +46,9 @@ def settled_of(job: Job) -> Settled:
         training.quantization in ("nf4", "int8"),
         training.fused_kernels,
         training.grouped_experts,
+        training.mixer_kernels,
+        training.compile_loss,
+        parallel.split_logits,
         training.optimizer_impl,
         parallel.overlap,
         parallel.unsharded_accumulation,
@@ -64,6 +70,9 @@ def _settle(
     bitsandbytes: bool,
     fused_kernels: bool | None,
     grouped_experts: bool | None,
+    mixer_kernels: bool | None,
+    compile_loss: bool | None,
+    split_logits: bool | None,
     optimizer_impl: OptimizerImpl | None,
     overlap: bool | None,
     unsharded_accumulation: bool | None,
@@ -95,6 +104,9 @@ def _settle(
         fused_kernels=_given(fused_kernels, habits.fused_kernels),
         fused_norm=habits.norm == "fused" or bool(fused_kernels),
         grouped_experts=_given(grouped_experts, habits.grouped_experts),
+        mixer_kernels=_given(mixer_kernels, habits.mixer_kernels and not on_cpu),
+        compile_loss=_given(compile_loss, habits.compiles_loss),
+        split_logits=_given(split_logits, not habits.gathers_logits),
         optimizer_impl=optimizer_impl or ("for-loop" if on_cpu else habits.optimizer_impl),
         overlap=_given(overlap, habits.overlap),
         unsharded_accumulation=_given(

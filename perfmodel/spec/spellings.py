@@ -5,6 +5,7 @@ import re
 from perfmodel.spec.errors import either, nearest, shown
 
 PLAIN_PRECISIONS = ("bf16", "fp16")
+OTHER_PRECISIONS = (*PLAIN_PRECISIONS, "mxfp8")  # which resolving makes into a job's own
 
 
 def _words(**meanings: str) -> dict[str, str]:
@@ -31,10 +32,12 @@ SPELLINGS: dict[str, dict[str, str]] = {
         bf16_pure="bf16-true pure-bf16",
         fp16_pure="fp16-true 16-true",
         fp8="float8",
+        fp4="nvfp4",
     ),
     "training.optimizer": _words(
         adamw="adam adamw-torch adamw-torch-fused adamw-hf fused-adam",
         adamw_8bit="adamw8bit adam-8bit adam8bit adamw-bnb-8bit",
+        adamw_4bit="adamw4bit adamw-torch-4bit",
         paged_adamw="paged-adamw-32bit",
     ),
     "training.recompute": _words(full="true yes on", none="false no off"),
@@ -47,6 +50,17 @@ SPELLINGS: dict[str, dict[str, str]] = {
     "training.offload": _words(
         params="param parameters weights", activations="activation", optimizer="optim optimiser"
     ),
+    "training.recompute_modules": _words(
+        attention="core-attn",
+        norms="layernorm",
+        latent="mla-up-proj",
+        experts="moe",
+        activation="moe-act",
+    ),
+    "training.saved_modules": _words(embeddings="embed-tokens wte", head="lm-head embed-out"),
+    "parallel.dispatcher": _words(
+        all_to_all="alltoall", all_gather="allgather", deepep="flex hybridep"
+    ),
     "training.load_dtype": _DTYPES,
     "training.grad_dtype": _DTYPES,
     "training.adapter_dtype": _DTYPES,
@@ -57,9 +71,15 @@ SPELLINGS: dict[str, dict[str, str]] = {
 LORA_PRESETS = {
     "qv": ("q", "v"),
     "attention": ("q", "k", "v", "o"),
-    "all-linear": ("q", "k", "v", "o", "gate", "up", "down"),
+    "all-linear": ("q", "k", "v", "o", "gate", "up", "down", "mixer", "router"),
 }
-LORA_ROLES = ("q", "k", "v", "o", "gate", "up", "down", "head")
+_MLP_ROLES = ("gate", "up", "down")  # in every MLP and expert, unless `shared.` or `experts.` leads
+_IN_MIXTURES = tuple(f"{place}.{role}" for place in ("shared", "experts") for role in _MLP_ROLES)
+LORA_ROLES = ("q", "k", "v", "o", *_MLP_ROLES, "head", "mixer", "router", *_IN_MIXTURES)
+_PLACES = {"shared": "shared", "experts": "experts"} | dict.fromkeys(
+    ("shared_expert", "shared_experts", "shared_mlp"), "shared"
+)
+_MIXERS = ("linear_attn", "mamba", "conv")
 # The modules of transformers' models, by the matrices that each holds.
 _MODULES = {
     "q": "q_proj query wq q_lin q_a_proj q_b_proj",
@@ -70,10 +90,12 @@ _MODULES = {
     "up": "up_proj w3 fc1 fc_in c_fc dense_h_to_4h wi wi_1 lin1",
     "down": "down_proj w2 fc2 fc_out dense_4h_to_h lin2",
     "head": "lm_head embed_out",
+    "mixer": "in_proj in_proj_qkvz in_proj_qkv in_proj_ba in_proj_z in_proj_a in_proj_b "
+    "x_proj dt_proj",
     "q k v": "qkv_proj qkv c_attn query_key_value wqkv w_pack",
     "gate up": "gate_up_proj",
     "o down": "c_proj",
-    "": "embed_tokens wte",  # an adapter on the embeddings is too small to count
+    "": "embed_tokens wte shared_expert_gate",  # their adapters are too small to count
 }
 _ROLES_OF = {role: [role] for role in LORA_ROLES} | {
     module: roles.split() for roles, modules in _MODULES.items() for module in modules.split()
@@ -103,15 +125,28 @@ def lora_targets(value: object) -> str | tuple[str, ...]:
         return words[0]
     roles: set[str] = set()
     for word in words:
-        module = word.rpartition(".")[2].replace("-", "_")
-        if module not in _ROLES_OF:
-            names = [name for name in (*LORA_PRESETS, *_ROLES_OF) if len(name) > 1]
-            close = nearest(module, names) or LORA_PRESETS
-            raise ValueError(f"{shown(module)} is no module that we know; try {either(close)}")
-        roles.update(_ROLES_OF[module])
+        roles.update(_roles_of(word.replace("-", "_")))
     if not roles:
         raise ValueError(f"name a linear module, or write {either(LORA_PRESETS)}")
     return tuple(role for role in LORA_ROLES if role in roles)
+
+
+def _roles_of(name: str) -> list[str]:
+    *parents, module = name.split(".")
+    if parents and parents[-1] in _MIXERS:
+        return ["mixer"]
+    if module == "gate" and parents[-1:] in (["mlp"], ["block_sparse_moe"]):
+        return ["router"]
+    if module in _PLACES:
+        return [f"{_PLACES[module]}.{role}" for role in _MLP_ROLES]
+    if module not in _ROLES_OF:
+        names = [name for name in (*LORA_PRESETS, *_ROLES_OF) if len(name) > 1]
+        close = nearest(module, names) or LORA_PRESETS
+        raise ValueError(f"{shown(module)} is no module that we know; try {either(close)}")
+    place = next((_PLACES[parent] for parent in parents if parent in _PLACES), None)
+    return [
+        f"{place}.{role}" if place and role in _MLP_ROLES else role for role in _ROLES_OF[module]
+    ]
 
 
 def target_roles(targets: str | tuple[str, ...]) -> tuple[str, ...]:

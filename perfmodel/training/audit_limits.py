@@ -7,7 +7,16 @@ from perfmodel.physics.speed import model_flops, peak_flops
 from perfmodel.spec.gpus import gpu_of
 from perfmodel.spec.run import GIB, Label, Run, memory_labels, speed_label
 
-_FEWEST_BYTES_A_WEIGHT = {"nf4": 0.5, "gptq4": 0.5, "int8": 1, "gptq8": 1, "fp8": 1, "fp4": 0.5}
+_FEWEST_BYTES_A_WEIGHT = {
+    "nf4": 0.5,
+    "mxfp4": 0.5,
+    "nvfp4": 0.5,
+    "gptq4": 0.5,
+    "int8": 1,
+    "gptq8": 1,
+    "fp8": 1,
+    "fp4": 0.5,
+}
 _HALF_PRECISION_BYTES = 2
 _CAPACITY_SLACK = 1.1  # a figure in GB, taken for GiB, is 7% too large
 _SHARED = "shared GPU: another process used it during the run"

@@ -5,7 +5,7 @@ from perfmodel.physics.operators import kernels
 from perfmodel.physics.operators.attention_core import Heads, attention_core, heads_of
 from perfmodel.physics.operators.elementwise import norm, norm_output
 from perfmodel.physics.operators.linear import Matrix, column_parallel, fused, row_parallel
-from perfmodel.physics.operators.operator import Operator
+from perfmodel.physics.operators.operator import Operator, Tensor
 from perfmodel.physics.weights import tensor
 from perfmodel.spec.model import Model
 
@@ -22,8 +22,9 @@ def operators(model: Model, choices: Choices) -> list[Operator]:
 
 def projections(model: Model) -> list[Matrix]:
     queries, keys = model.heads * model.head_dim, model.kv_heads * model.head_dim
-    widths = {"q": queries, "k": keys, "v": keys}
-    return [Matrix(role, model.hidden, width, model.qkv_bias) for role, width in widths.items()]
+    widths = [("q", queries * (1 + model.attention_gate)), ("k", keys), ("v", keys)]
+    own = widths[: 1 + model.kv_projections]
+    return [Matrix(role, model.hidden, width, model.qkv_bias) for role, width in own]
 
 
 def attend(model: Model, choices: Choices, heads: Heads, found: list[Operator]) -> list[Operator]:
@@ -32,18 +33,18 @@ def attend(model: Model, choices: Choices, heads: Heads, found: list[Operator]) 
     if not (model.fused_qkv or choices.fused):
         found[-1].stream(kernels.SHARED_INPUT, size * model.hidden, 2)
     if model.qk_norm:
-        found += [
-            norm(model, choices, each, size, model.head_dim) for each in (heads.queries, heads.keys)
-        ]
+        normed = (heads.queries, heads.keys) if model.kv_projections else (heads.queries,)
+        found += [norm(model, choices, each, size, model.head_dim) for each in normed]
     for operator in found:
         operator.leads = True
 
-    core, output = attention_core(model, choices, heads)
-    core.stream(kernels.COPY, size * heads.queries, 1 if choices.fused else 2)
+    arranging = Operator()
+    arranging.stream(kernels.COPY, size * heads.queries, 1 if choices.fused else 2)
     if model.rotary:
         rotary = kernels.FUSED_ROTARY if choices.fused else kernels.ROTARY
-        core.stream(rotary, size * heads.queries)
-        core.stream(rotary, size * heads.keys)
+        arranging.stream(rotary, size * heads.queries)
+        arranging.stream(rotary, size * heads.keys)
+    core, output = attention_core(model, choices, heads)
     copies_values = choices.fused or choices.repeats_kv
     if choices.habits.copies_qkv:
         core.saved += size * (heads.keys + heads.values + heads.output)
@@ -52,6 +53,12 @@ def attend(model: Model, choices: Choices, heads: Heads, found: list[Operator]) 
         core.saved += size * (heads.queries + heads.keys)
     if choices.structure.position_bias == "window":
         core.weights = tensor((2 * model.window - 1) ** 2 * model.heads, choices.frozen)
-        core.stream(kernels.COPY, size * model.hidden, _WINDOW_COPIES)
+        arranging.stream(kernels.COPY, size * model.hidden, _WINDOW_COPIES)
+    if choices.attention_sinks:
+        core.weights = tensor(heads.number, choices.frozen)
+    if model.attention_gate:  # the product saves the sigmoid, and the heads' output in its order
+        core.saved += 2 * size * heads.output
+        arranging.stream(kernels.GATED_ACTIVATION, size * heads.output)
+        output = Tensor(size)
     out = Matrix("o", heads.output * choices.tp, model.hidden, model.out_bias)
-    return [*found, core, row_parallel(choices, out, output)]
+    return [*found, arranging, core, row_parallel(choices, out, output)]

@@ -1,6 +1,6 @@
 """What comes before a text model's first layer. The first operator is the token table."""
 
-from perfmodel.physics.choices import INDEX, Choices
+from perfmodel.physics.choices import BYTE, INDEX, Choices
 from perfmodel.physics.operators.elementwise import dropout, norm
 from perfmodel.physics.operators.operator import Operator
 from perfmodel.physics.weights import Weights, tensor
@@ -19,8 +19,11 @@ def operators(model: Model, choices: Choices) -> list[Operator]:
     width, structure = model.embedding_width or model.hidden, choices.structure
     rows = vocab_part(model, choices)
     table = Operator(weights=tensor(rows * width, not choices.trains_ends))
+    if "embeddings" in choices.saved_modules:
+        table.weights = tensor(rows * width, frozen=True).plus(tensor(rows * width, frozen=False))
     table.gradients = table.weights.gradients(choices)  # dense, whichever rows were looked up
     table.saved = 3 * INDEX  # ids, labels, and shifted labels
+    table.mask = BYTE * choices.dense_mask
     # Positions are added before a narrow table's norm, or else after its projection.
     positions = model.positions + structure.token_types
     others = positions * (width if structure.embedding_norm else model.hidden)
@@ -32,15 +35,19 @@ def operators(model: Model, choices: Choices) -> list[Operator]:
 def after_embedding(model: Model, choices: Choices, others: float, width: int) -> list[Operator]:
     """The smaller tables, a norm and dropout. Frozen, they save nothing, unless the layers are
     checkpointed: transformers then asks for the gradient of their output."""
-    part, size = model.hidden / choices.sp, choices.stream
+    part, size, structure = model.hidden / choices.sp, choices.stream, choices.structure
     untouched = Weights(frozen=model.extra_parameters, idle=model.extra_parameters)
     first = Operator(weights=tensor(others, choices.frozen).plus(untouched))
     first.call(_MODEL_CALLS)
     found = [first]
-    if choices.structure.embedding_norm:
+    if structure.embedding_norm:
         found.append(norm(model, choices, part, size, width))
     found += dropout(model, choices, part, size)
-    if choices.frozen and choices.checkpoints_embeddings and not choices.structure.reads_images:
+    if (
+        choices.frozen
+        and choices.input_gradients
+        and not (structure.reads_images or structure.causal)
+    ):
         first.saved = choices.weight * part
     elif choices.frozen:
         for operator in found:

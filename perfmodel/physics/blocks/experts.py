@@ -5,60 +5,75 @@ from msgspec.structs import replace
 
 from perfmodel.physics.blocks.mlp import feed_forward
 from perfmodel.physics.choices import FP32, INDEX, Choices
+from perfmodel.physics.operators.dispatch import dispatch
 from perfmodel.physics.operators.elementwise import norm_output
 from perfmodel.physics.operators.kernels import ADD_PASSES, Kernel
-from perfmodel.physics.operators.linear import output_size
-from perfmodel.physics.operators.operator import Collective, Operator, Tensor
+from perfmodel.physics.operators.linear import Matrix, linear, output_size
+from perfmodel.physics.operators.operator import Operator, Tensor, as_module
 from perfmodel.physics.weights import NO_WEIGHTS, tensor
 from perfmodel.spec.model import Model
 
 BUSIEST_EXPERT = 2  # times the mean load
 ROUTE = Kernel(10, 14, 0)  # gather each token for its experts, weigh it and add it back
 FUSED_ROUTE = Kernel(5, 6, 0)
-_ROUTER_CALLS = 30
+_ROUTER_CALLS = 27
 _EXPERT_CALLS = 14  # transformers' modeling_mixtral.py: find the tokens, wait, index, add back
 
 
 def operators(model: Model, choices: Choices) -> list[Operator]:
-    normed = norm_output(model, choices)
-    shared = []
-    if model.shared_expert_ffn:
-        shared = feed_forward(model, choices, model.shared_expert_ffn, normed)
+    shared = _shared(model, choices)
+    given = Tensor(norm_output(model, choices).size, any(op.saves_input for op in shared))
+    narrow = replace(model, hidden=model.expert_hidden or model.hidden)
     slots = model.experts_per_token * choices.etp / choices.tp  # rows for each token
     held = model.experts / choices.ep
     at_once = slots if choices.experts == "grouped" else slots * min(BUSIEST_EXPERT / held, 1.0)
     routed = [
-        _for_each_expert(operator, model, choices).scale(slots, at_once)
-        for operator in _one_expert(model, choices)
+        dispatch(narrow, choices),
+        *(op.scale(slots, at_once) for op in _routed(narrow, choices)),
+        _combine(narrow, choices, slots, at_once),
     ]
-    return [
-        *shared,
-        _router(model, choices, slots),
-        *routed,
-        _combine(model, choices, slots, at_once),
-    ]
+    if model.expert_hidden:
+        down = linear(choices, Matrix("", model.hidden, narrow.hidden), given)
+        up = linear(choices, Matrix("", narrow.hidden, model.hidden), Tensor(choices.compute))
+        routed = [down.scale(1 / choices.sp), *routed, up.scale(1 / choices.sp)]
+    found = [*shared, _router(model, choices, given, slots), *routed]
+    return as_module(found, "experts", choices.compute * model.hidden / choices.sp)
 
 
-def _router(model: Model, choices: Choices, slots: float) -> Operator:
-    trained = not choices.frozen
-    saved = FP32 * model.experts
-    if trained and not model.shared_expert_ffn:
-        saved += choices.compute * model.hidden
-    router = Operator(
-        weights=tensor(model.experts * model.hidden, choices.frozen), saves_input=trained
-    )
-    router.multiply(model.hidden, model.experts, choices.compute, trained=trained)
-    router.scale(1 / choices.tp).call(_ROUTER_CALLS)
-    router.saved = saved / choices.sp + 3 * INDEX * slots
+def _shared(model: Model, choices: Choices) -> list[Operator]:
+    if not model.shared_expert_ffn:
+        return []
+    given = norm_output(model, choices)
+    found = feed_forward(model, choices, model.shared_expert_ffn, given, "shared")
+    if choices.gates_shared_expert:  # the gate's product saves the expert's output
+        gate = tensor(model.hidden, choices.frozen)
+        found.append(Operator(weights=gate, saved=choices.compute * model.hidden / choices.sp))
+    return as_module(found, "shared-experts", choices.compute * model.hidden / choices.sp)
+
+
+def _router(model: Model, choices: Choices, given: Tensor, slots: float) -> Operator:
+    plain = replace(choices, narrow=0.0, caches_narrow=False, quantization=None)
+    router = linear(plain, Matrix("router", model.hidden, model.experts), given)
+    router.saved += FP32 * model.experts
+    router.scale(1 / choices.sp).call(_ROUTER_CALLS)
+    router.saved += 3 * INDEX * slots
     return router
 
 
-def _one_expert(model: Model, choices: Choices) -> list[Operator]:
-    inside, apart = replace(choices, tp=choices.etp, sp=1), replace(model, fused_gate_up=False)
-    given = Tensor(choices.compute) if choices.experts == "grouped" else norm_output(model, choices)
-    return feed_forward(
-        apart, replace(inside, merged=choices.merges_adapters), model.expert_ffn, given
-    )
+def _routed(model: Model, choices: Choices) -> list[Operator]:
+    """For each row. Stacked experts have the gate and the up matrix in one tensor."""
+    stacked = choices.experts != "modules"
+    inside = replace(choices, tp=choices.etp, sp=1, quantization=choices.expert_quantization)
+    given = norm_output(model, choices)
+    if stacked:
+        inside = replace(inside, merged=choices.merges_adapters, stacked=True)
+        given = Tensor(choices.compute)
+    one = replace(model, fused_gate_up=stacked)
+    found = feed_forward(one, inside, model.expert_ffn, given, "experts")
+    # Megatron's moe_act discards the activation's output, which the last matrix would save.
+    found[-2].modules += ("activation",)
+    found[-1].freed += (("activation", found[-1].saved),)
+    return [_for_each_expert(operator, model, choices) for operator in found]
 
 
 def _for_each_expert(operator: Operator, model: Model, choices: Choices) -> Operator:
@@ -77,6 +92,7 @@ def _for_each_expert(operator: Operator, model: Model, choices: Choices) -> Oper
     operator.routed, operator.leads, operator.saves_input = True, False, False
     operator.casts *= held
     operator.gradients *= held
+    operator.scratch *= stacked
     for work in (operator.forward_work, operator.backward_work):
         work.fixed_operands *= held
         work.fixed_streamed *= held
@@ -84,6 +100,8 @@ def _for_each_expert(operator: Operator, model: Model, choices: Choices) -> Oper
         work.fixed_depth *= launches
         work.depth *= launches / held
         work.calls *= launches
+    if operator.product and choices.loops_grouped_product:
+        operator.call(held)
     if choices.experts == "slices":
         # A slice's gradient is written into zeros of the whole's size, and added to the others'.
         moved = (1 + ADD_PASSES) * held * choices.compute
@@ -92,10 +110,10 @@ def _for_each_expert(operator: Operator, model: Model, choices: Choices) -> Oper
 
 
 def _combine(model: Model, choices: Choices, slots: float, at_once: float) -> Operator:
-    """The outputs are saved before and after the routing weights are applied, unless a fused
-    activation has applied them, as Megatron's does."""
+    """The outputs are saved before and after they are put back in order, unless a fused activation
+    has applied the routing weights, as Megatron's does."""
     outputs = output_size(choices, norm_output(model, choices).size) * model.hidden
-    if choices.fused:
+    if choices.fused and not choices.habits.transformers_models:
         combine = Operator(forward=2 * outputs, backward=2 * outputs)
     else:
         combine = Operator(saved=2 * outputs, backward=outputs)
@@ -106,7 +124,4 @@ def _combine(model: Model, choices: Choices, slots: float, at_once: float) -> Op
     )
     if choices.experts == "modules":  # each takes a part of the tokens, as a slice does of weights
         combine.backward_work.streamed += (1 + ADD_PASSES) * held * row
-    if choices.ep > 1:  # tokens go to their experts and come back (Lepikhin et al. 2020)
-        size = row * model.experts_per_token / choices.tp
-        combine.collectives = (Collective("dispatch", size, 2, 2),)
     return combine

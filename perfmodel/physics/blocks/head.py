@@ -17,7 +17,7 @@ POSITION_BUCKETS = 32
 
 def operators(model: Model, choices: Choices) -> list[Operator]:
     structure = choices.structure
-    plain = replace(choices, narrow=False, caches_fp8=False, quantization=None)
+    plain = replace(choices, narrow=0.0, caches_narrow=False, quantization=None)
     tokens = choices.batch.target_share
     if structure.staged:
         merges = len(model.depths) - 1
@@ -26,6 +26,8 @@ def operators(model: Model, choices: Choices) -> list[Operator]:
         ending = _classifier(model, plain)
     else:
         ending = _language_head(model, plain, choices.quantization)
+        for operator in ending[-2:]:  # each further prediction meets the same head and loss
+            operator.scale(1 + model.mtp_layers, at_once=1)
     found = [operator.scale(tokens) for operator in (*_stack_end(model, choices), *ending)]
     if not structure.has_decoder:
         return found
@@ -78,13 +80,17 @@ def _narrowing(model: Model, choices: Choices) -> list[Operator]:
 
 def _language_head(model: Model, choices: Choices, quantization: str | None) -> list[Operator]:
     width, logits = model.embedding_width or model.hidden, vocab_part(model, choices)
-    trained, count = choices.trains_ends, width * logits
+    copied = "head" in choices.saved_modules
+    trained, count = choices.trains_ends or copied, width * logits
     quantised = choices.habits.quantises_head and not trained
     own = replace(choices, frozen=not trained, quantization=quantization if quantised else None)
     matrix = Matrix("head", width, logits, choices.structure.transforms_output)
     head = linear(own, matrix, Tensor(choices.compute), saved_share=1 / choices.sp)
+    head.weights = replace(head.weights, by_side=0.0)
+    if copied:
+        head.weights = head.weights.plus(tensor(count, frozen=True))
     if choices.shares_head:
-        head.weights = head.weights.plus(tensor(count, not trained), -1)
+        head.weights = head.weights.plus(tensor(count, copied or not trained), -1)
     if trained:  # the token table's gradient is as large, and is zeroed and added to like it
         add_gradient_traffic(head, choices, count)
 

@@ -26,10 +26,11 @@ def operators(model: Model, choices: Choices) -> list[Operator]:
     ):
         if up.inputs:
             (widening,) = column_parallel(choices, [up], normed)
-            widening.saves_input = False
+            widening.saves_input, widening.modules, widening.freed = False, ("latent",), ()
             latent = norm(model, choices, up.inputs / choices.sp, choices.compute, up.inputs)
             found += [latent, widening]
     *found, core, out = attend(model, choices, heads, found)
     # The values are a view, which keeps the keys' unrotated part alive.
     core.saved += choices.compute * heads.number * unrotated
+    core.freed = (("latent", core.saved - core.attended),)  # the queries, keys and values
     return [*found, core, out]

@@ -14,7 +14,7 @@ CHANNELS = 3
 
 def operators(model: Model, choices: Choices) -> list[Operator]:
     pixels, hidden = CHANNELS * model.patch_size**2, model.hidden
-    convolves = replace(choices, quantization=None, narrow=False, caches_fp8=False)
+    convolves = replace(choices, quantization=None, narrow=0.0, caches_narrow=False)
     projection = linear(convolves, Matrix("", pixels, hidden, True), Tensor(FP32, is_saved=True))
     projection.saved += FP32 * pixels  # the images
     tables = (image_tokens(model) + 1) * hidden if choices.structure.class_token else 0
@@ -36,6 +36,6 @@ def _merging(model: Model, choices: Choices, stage: int) -> list[Operator]:
     ]
     for operator in found:
         operator.scale(MERGED_PATCHES**-stage)
-        if choices.checkpoints_embeddings:  # a whole stage is one checkpoint
+        if choices.input_gradients:  # a whole stage is one checkpoint
             operator.saved = operator.for_input = 0.0
     return found

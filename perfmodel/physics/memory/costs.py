@@ -10,14 +10,14 @@ from perfmodel.physics.stacks import Layer
 
 
 class LayerCost(NamedTuple):
-    saved: Size  # autocast's copies of the weights are the fixed part
-    products: Size  # what is left when every other matrix product is kept
-    checkpoint: Size  # the layer's input
-    unsaved_input: Size  # the same, where the layer itself does not save it
-    unneeded_first: Size  # what the model's first layer does not save, if its input is frozen
-    given: Size  # masks and biases that all layers of its kind are given
     forward: tuple[Size, ...]  # the largest of these is live in a pass that saves nothing
-    training: tuple[Size, ...]  # and of these in a training pass, saved tensors included
+    training: tuple[Size, ...] = ()  # and of these in a training pass, saved tensors included
+    saved: Size = NOTHING  # autocast's copies of the weights are the fixed part
+    products: Size = NOTHING  # what is left when every other matrix product is kept
+    checkpoint: Size = NOTHING  # the layer's input
+    unsaved_input: Size = NOTHING  # the same, where the layer itself does not save it
+    unneeded_first: Size = NOTHING  # what it does not save if its input has no gradient
+    given: Size = NOTHING  # masks and biases that all layers of its kind are given
 
 
 @lru_cache(maxsize=4096)
@@ -27,6 +27,8 @@ def layer_cost(layer: Layer, piles: bool) -> LayerCost:
     tokens, pairs = layer.tokens, layer.tokens * layer.keys
     stream = choices.stream * model.hidden / choices.sp
     saved, forward, training = _walk(operators, stream, tokens, pairs, piles)
+    if not layer.backward:
+        return LayerCost(forward=forward)
     products = [op.product for op in operators if op.product]
     kept = sum(products[::2]) + sum([op.attended for op in operators])
     saves_input = norm_saves_input(model, choices) and not choices.structure.post_norm
@@ -43,6 +45,16 @@ def layer_cost(layer: Layer, piles: bool) -> LayerCost:
         forward=forward,
         training=training,
     )
+
+
+def kept_beside_modules(layer: Layer, saved: Size, modules: tuple[str, ...]) -> Size:
+    """What stays of `saved` when these modules are recomputed."""
+    freed = sum(
+        max([size for module, size in op.freed if module in modules], default=0.0)
+        for op in layer.operators
+    )
+    kept = saved.plus(Size(token=freed * layer.tokens * layer.backward), -1)
+    return Size(kept.fixed, kept.token) if "attention" in modules else kept
 
 
 def _walk(

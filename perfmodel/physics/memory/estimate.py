@@ -123,7 +123,7 @@ def _batches(job: Job, bare: Job) -> dict[Batch, int]:
         # A mask lets sdpa off its fallback, which a batch that needs none still takes.
         batches[batch._replace(ragged=False)] = longest
         if batch.fills_window:
-            batches[Batch(batch.target_share)] = job.model.sliding_window - 1
+            batches[batch._replace(ragged=False, fills_window=False)] = job.model.sliding_window - 1
     return batches
 
 

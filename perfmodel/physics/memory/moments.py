@@ -75,21 +75,27 @@ class Step(Struct, frozen=True, kw_only=True, gc=False):
 def rank_formulas(rank: Rank) -> RankFormulas:
     job, choices, stage = rank.job, rank.choices, rank.stage
     held = ENGINES[job.parallel.engine](rank)
-    resident, host = resident_states(rank, held)
     piles = held.gradient_growth >= 1 or is_fsdp(job)
     layers = stage_layers_of(job.model, choices, stage.order, stage.first, recompute_of(job), piles)
+    held.buffers += layers.buffers
+    resident, host = resident_states(rank, held)
     kept = layers.kept
-    on_gpu = float("activations" not in job.training.offload)
+    on_gpu = float(not choices.offloads_activations)
     head, loss = rank.stacks.exit[-2:] if stage.last else (_NO_LOSS, _NO_LOSS)
     entry = sum([op.saved for op in rank.stacks.entry]) * stage.first * stage.in_flight
     other_losses = (stage.losses_in_flight - 1) * loss.saved
+    # The end stages are sent the batch. Checkpoints keep each micro-batch's mask as an argument.
+    masks = rank.stacks.entry[0].mask * (stage.first or stage.last)
+    masks *= stage.in_flight if job.training.recompute != "none" else 1
     step = Step(
         rank=rank,
         held=held,
         resident=resident,
         layers=layers,
         kept_gathered=layers.finished.weights * held.keeps_gathered,
-        waiting=Size(token=entry + other_losses).plus(kept, (stage.in_flight - 1) * on_gpu),
+        waiting=Size(token=entry + other_losses, pair=masks).plus(
+            kept, (stage.in_flight - 1) * on_gpu
+        ),
         on_gpu=on_gpu,
         head=head,
         loss=cast(Loss, loss),
@@ -119,10 +125,11 @@ def resident_states(rank: Rank, held: Holdings) -> tuple[dict[str, float], float
     """What is on the GPU at every moment, and what offloading moves to the host."""
     job, choices, whole, sizes = rank.job, rank.choices, rank.whole, rank.sizes
     weights = states.weight_bytes(whole, sizes) * held.weight_share
+    optimizer = states.optimizer_bytes(job, choices, whole, rank.outer, sizes)
     terms = {
         "weights": weights,
         "master weights": whole.learned * sizes.master * rank.share_from(1),
-        "optimizer state": states.optimizer_bytes(job, choices, whole, sizes) * rank.share_from(1),
+        "optimizer state": optimizer * rank.share_from(1),
         "reference model": weights * (choices.reference_pass and not choices.lora_rank),
     }
     moved = []
@@ -140,14 +147,18 @@ def resident_states(rank: Rank, held: Holdings) -> tuple[dict[str, float], float
 
 
 def forward_moments(step: Step) -> list[Formula]:
-    """The last layer's first pass matters only while autocast's cache outweighs what is saved."""
-    layers, held = step.layers, step.held
-    if layers.cached_casts <= layers.kept.fixed:
-        return []
-    last, gathered = layers.places[0], step.kept_gathered + held.gathered_in_layer
-    state = step.state(held.gradients_before, gathered, layers.cached_casts - last.cost.saved.fixed)
-    saved = step.waiting.plus(last.before, step.on_gpu)
-    return [Formula("forward", state, saved, 0.0, last.cost.forward)]
+    """A layer's first pass matters where it has no other, and in the last layer while autocast's
+    cache outweighs what is saved."""
+    layers, held, moments = step.layers, step.held, []
+    gathered = step.kept_gathered + held.gathered_in_layer
+    for index, place in enumerate(layers.places):
+        caches = index == 0 and layers.cached_casts > layers.kept.fixed
+        if caches or not place.cost.training:
+            casts = layers.cached_casts - place.cost.saved.fixed if caches else place.before.fixed
+            saved = step.waiting.plus(place.before, step.on_gpu)
+            state = step.state(held.gradients_before, gathered, casts)
+            moments.append(Formula("forward", state, saved, 0.0, place.cost.forward))
+    return moments
 
 
 def loss_moments(step: Step) -> list[Formula]:
@@ -181,7 +192,8 @@ def backward_moments(step: Step) -> list[Formula]:
     """At each place, the later layers have made their gradients and the earlier ones still keep
     what they saved."""
     rank, held = step.rank, step.held
-    tied = rank.choices.shares_head and not rank.choices.classifies
+    choices = rank.choices
+    tied = choices.shares_head and not (choices.classifies or choices.saved_modules)
     stays = 1 if tied or held.keeps_end_gradients else held.gradient_growth
     at_start = held.gradients_before + step.head.gradients * stays
     waiting = step.waiting.plus(Size(token=step.loss.outliving))
@@ -192,6 +204,8 @@ def backward_moments(step: Step) -> list[Formula]:
 
     moments = []
     for cost, weights, before, rerun_input, finished in step.layers.places:
+        if not cost.training:
+            continue
         gradients, live = after(finished)
         gathered = (
             max(step.kept_gathered - finished.weights - weights, 0.0) + held.gathered_in_layer

@@ -7,7 +7,7 @@ from typing import Literal
 from msgspec import Struct
 
 from perfmodel.physics.stacks import Stacks
-from perfmodel.physics.stages import deal_layers, stage_layers
+from perfmodel.physics.stages import stage_orders
 from perfmodel.spec.frameworks import FRAMEWORKS
 from perfmodel.spec.job import Job
 
@@ -32,6 +32,8 @@ def micro_batches_in_flight(job: Job, index: int) -> float:
         return micro_batches
     if parallel.schedule == "zero-bubble":  # ZB-H1 evens the stages up (Qi et al. 2023)
         return min(parallel.pp, micro_batches)
+    if parallel.schedule == "dualpipe":  # one more than the stages, over the rank's two of them
+        return min(parallel.pp + 1, micro_batches) / 2
     later = parallel.pp - 1 - index
     if FRAMEWORKS[job.framework].static_graph:  # OneFlow's pipeline_buffer_pass.cpp
         return 2 * parallel.pp if later and micro_batches > 1 else 1
@@ -43,15 +45,15 @@ def micro_batches_in_flight(job: Job, index: int) -> float:
 
 def stages_to_check(job: Job, stacks: Stacks, which: Which) -> list[Stage]:
     parallel = job.parallel
-    orders = deal_layers(stacks.order, stage_layers(job), parallel.chunks)
-    last = parallel.pp - 1
+    orders = stage_orders(job, stacks)
+    last, both_ways = parallel.pp - 1, parallel.schedule == "dualpipe"
     losses = job.training.grad_accum if parallel.schedule == "gpipe" and last else 1
     return [
         Stage(
             order=orders[index],
             counts=counts,
-            first=index == 0,
-            last=index == last,
+            first=index == 0 or (both_ways and index == last),
+            last=index == last or (both_ways and index == 0),
             in_flight=micro_batches_in_flight(job, index),
             losses_in_flight=losses,
         )

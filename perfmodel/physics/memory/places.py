@@ -5,11 +5,11 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from perfmodel.physics.choices import Choices
-from perfmodel.physics.memory.costs import LayerCost, layer_cost
+from perfmodel.physics.memory.costs import LayerCost, kept_beside_modules, layer_cost
 from perfmodel.physics.memory.size import NOTHING, Size, largest
 from perfmodel.physics.parameters import parts_of
 from perfmodel.physics.recompute import Recompute
-from perfmodel.physics.stacks import stacks_of
+from perfmodel.physics.stacks import Layer, stacks_of
 from perfmodel.physics.weights import Weights
 from perfmodel.spec.model import Model
 
@@ -37,6 +37,7 @@ class StageLayers(NamedTuple):
     kept: Size  # by all of them, between the forward and the backward pass
     cached_casts: float  # autocast keeps its copies of trained weights until the forward pass ends
     finished: Finished
+    buffers: float
     evaluating: tuple[Size, ...]  # the largest of these is live in a pass that saves nothing
 
 
@@ -67,12 +68,11 @@ def stage_layers_of(
     keys = [(kind, index < recomputed) for index, kind in enumerate(order)]
     kinds, weights = stacks_of(model, choices).kinds, parts_of(model, choices).layers
     groups: dict[_Key, _Group] = {}
+    frozen_input = first and not (choices.trains_ends or "embeddings" in choices.saved_modules)
     for kind, redone in dict.fromkeys(keys):
-        frozen_input = first and not choices.trains_ends and not groups
-        cost = layer_cost(kinds[kind], piles)
-        groups[kind, redone] = _group(
-            cost, weights[kind], recompute if redone else None, frozen_input
-        )
+        own = recompute if redone else None
+        groups[kind, redone] = _group(kinds[kind], weights[kind], own, frozen_input, piles)
+        frozen_input = frozen_input and not kinds[kind].backward
 
     # Along a repeating pattern memory changes by equal steps, so only a group's first and last
     # layer can be its fullest.
@@ -97,20 +97,26 @@ def stage_layers_of(
         kept=kept,
         cached_casts=kept.fixed if choices.frozen else casts,
         finished=_finished(groups, keys, choices),
+        buffers=max(
+            [op.buffers for kind, _ in groups for op in kinds[kind].operators], default=0.0
+        ),
         evaluating=largest([size for group in groups.values() for size in group.cost.forward]),
     )
 
 
 def _group(
-    cost: LayerCost, weights: Weights, recompute: Recompute | None, frozen_input: bool
+    layer: Layer, weights: Weights, recompute: Recompute | None, frozen_input: bool, piles: bool
 ) -> _Group:
+    cost = layer_cost(layer, piles)
     kept, rerun_input = cost.saved, NOTHING
     by_first = kept.plus(cost.unneeded_first, -1) if frozen_input else kept
     if recompute:
         if recompute.part == "all":
             kept, rerun_input = cost.checkpoint, cost.unsaved_input
+        elif recompute.part == "ops":
+            kept = cost.products
         else:
-            kept = cost.products if recompute.part == "ops" else Size(kept.fixed, kept.token)
+            kept = kept_beside_modules(layer, kept, recompute.modules)
         # Never more than without recomputation, though a mask kept for one layer can be.
         by_first = kept.plus(cost.given).at_most(by_first)
     return _Group(cost, weights, kept, by_first.plus(kept, -1), rerun_input)

@@ -52,12 +52,17 @@ def stepped_bytes(weights: Weights, sizes: Sizes) -> float:
     return weights.learned * sizes.master or learned_bytes(weights, sizes)
 
 
-def optimizer_bytes(job: Job, choices: Choices, weights: Weights, sizes: Sizes) -> float:
+def optimizer_bytes(
+    job: Job, choices: Choices, weights: Weights, ends: Weights, sizes: Sizes
+) -> float:
+    """`ends` are the part of the weights that is outside the layers."""
     optimizer = OPTIMIZERS[job.training.optimizer]
     if optimizer.factored:
         return 2 * FP32 * weights.learned / job.model.hidden
     if optimizer.optional_momentum and not choices.habits.sgd_momentum:
         return 0.0
+    if optimizer.newton_steps:
+        return stepped_bytes(weights, sizes) + (optimizer.moments - 1) * stepped_bytes(ends, sizes)
     moment = optimizer.moment_size * weights.learned or stepped_bytes(weights, sizes)
     return optimizer.moments * moment
 

@@ -19,6 +19,7 @@ def adapter_weights(choices: Choices, inputs: float, outputs: float) -> Weights:
         adapters=rank * (inputs + outputs),
         tensors=2,
         learned_tensors=2,
+        by_side=rank * rank * (inputs + outputs),
         largest=rank * max(inputs, outputs),
     )
 
@@ -32,6 +33,10 @@ def add_adapter(
     operator.gradients += weights.gradients(choices)
     if choices.merged:
         _merge(operator, choices, inputs, outputs, given)
+    elif choices.fused_adapters:  # Unsloth's saves the input as it is, and adds in place
+        operator.saved += 0.0 if given.is_saved else choices.compute * inputs
+        operator.saves_input = True
+        _add_work(operator, choices, inputs, outputs)
     else:
         _add_memory(operator, choices, inputs, outputs, given)
         _add_work(operator, choices, inputs, outputs)
@@ -83,7 +88,7 @@ def _add_work(operator: Operator, choices: Choices, inputs: float, outputs: floa
     size, flops = choices.compute, FLOPS_PER_WEIGHT * choices.lora_rank * (inputs + outputs)
     operator.forward_work.flops += flops
     operator.backward_work.flops += 2 * flops
-    if choices.compiled:
+    if choices.compiled or choices.fused_adapters:
         operator.stream(FUSED_ADAPTER, size * (inputs + outputs))
         return
     operator.stream(ADAPTER_INPUT, size * inputs)

@@ -60,6 +60,7 @@ def attention_core(model: Model, choices: Choices, heads: Heads) -> tuple[Operat
     else:
         core = _fused(choices, heads)
     core.call(CORE_CALLS)
+    core.modules = ("attention",)
     core.scores = Scores(
         kernel=kernel,
         heads=heads.number,
@@ -168,7 +169,11 @@ def _add_arguments(core: Operator, choices: Choices, heads: Heads) -> None:
         core.given_bias = choices.weight * heads.number * heads.key_tokens
         if not (choices.frozen or heads.cross):
             core.given_bias += INDEX
-    elif choices.attention == "eager" and choices.structure.causal and choices.fp32_softmax:
+    elif (
+        choices.attention == "eager"
+        and choices.structure.causal
+        and (choices.fp32_softmax or choices.attention_sinks)
+    ):
         core.mask = choices.weight
     elif heads.masked:
         core.mask = BYTE

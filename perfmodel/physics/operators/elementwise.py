@@ -61,7 +61,7 @@ def activation(model: Model, choices: Choices, width: float, size: int) -> tuple
     operator, output = _activation_memory(model, choices, width, size)
     if model.gated_mlp:
         kernel = kernels.FUSED_GATED_ACTIVATION if choices.fused else kernels.GATED_ACTIVATION
-    elif model.activation == "gelu-unfused" and not choices.fused:
+    elif model.activation in ("gelu-unfused", "quick-gelu") and not choices.fused:
         kernel = kernels.PYTHON_GELU
     else:
         kernel = kernels.ACTIVATION
@@ -74,12 +74,18 @@ def _activation_memory(
 ) -> tuple[Operator, Tensor]:
     if choices.fused and model.activation != "relu":
         inputs, result = (1 + model.gated_mlp) * size * width, size * width
-        return Operator(saved=inputs, forward=result, backward=inputs + result), Tensor(size)
+        # Unsloth's LoRA_MLP computes the result again, so that no adapter need save it.
+        operator = Operator(saved=inputs, forward=result, backward=inputs + result)
+        return operator, Tensor(size, is_saved=choices.fused_adapters and choices.frozen)
     output, own, temporaries = size, size, 2 * size
     if model.activation == "gelu-unfused":
         # NewGELUActivation saves the input of its cube, the tanh, and two factors.
         output = choices.widened(size)
         own, temporaries = 3 * output + size, 3 * output
+    elif model.activation == "quick-gelu":  # x times a sigmoid
+        own = 2 * size
+    elif choices.clamps_gate:  # gpt-oss saves both halves before and after the clamp
+        own = 4 * size
     elif model.activation == "squared-relu":
         output = choices.widened(size)
         own, temporaries = size + output * (output > size), 4 * output

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from perfmodel.physics.choices import BYTE, FP32, HALF, INDEX, Choices
+from perfmodel.physics.choices import FP32, HALF, INDEX, Choices
 from perfmodel.physics.operators import kernels
 from perfmodel.physics.operators.adapter import add_adapter
 from perfmodel.physics.operators.kernels import Kernel
 from perfmodel.physics.operators.operator import Operator, Tensor
-from perfmodel.physics.weights import Weights, tensor
+from perfmodel.physics.weights import Weights, matrix_weights, tensor
 
 QUANTISE = Kernel(2.5, 0, 2)  # find the largest value, then write fp8 both ways round
 QUANTISE_GRADIENT = Kernel(0, 2.5, 0)
@@ -44,6 +44,9 @@ PACKINGS = {
     # An fp16 scale and a zero point for 128 weights.
     "gptq4": Packing(0.5 + 2.5 / 128),
     "gptq8": Packing(1.0 + 3 / 128),
+    # An 8-bit scale for 32 weights (OCP Microscaling), or for 16. The product unpacks them.
+    "mxfp4": Packing(0.5 + 1 / 32, moved=1.0, calls=5),
+    "nvfp4": Packing(0.5 + 1 / 16, moved=1.0, calls=5),
 }
 # torchao's NF4Tensor.get_original_weight: an 8-byte index for each weight, and three 16-bit copies,
 # in plain operators that only a compiler fuses.
@@ -72,6 +75,7 @@ def column_parallel(choices: Choices, matrices: Sequence[Matrix], given: Tensor)
         if choices.casts_weights and not choices.compiled:
             operator.stream(kernels.CAST, choices.compute * matrix.inputs)
         given = Tensor(given.size, operator.saves_input)
+        operator.freed = (("norms", operator.saved),)  # the norm's output, which is its input
         operators.append(operator)
     return operators
 
@@ -94,13 +98,13 @@ def linear(
     size, trained, count = choices.compute, not choices.frozen, inputs * outputs
     result = output_size(choices, given.size)
     operator = Operator(
-        weights=tensor(count, choices.frozen),
+        weights=matrix_weights(inputs, outputs, choices.frozen),
         forward=result * outputs,
         backward=result * outputs + max(given.size, size) * inputs * (1 + follows),
         product=size * outputs,
         saves_input=given.is_saved,
     )
-    operator.multiply(inputs, outputs, size, trained=trained, narrow=choices.narrow)
+    operator.multiply(inputs, outputs, size, trained=trained, narrow=choices.narrow > 0)
     if choices.habits.parallel_linears:
         operator.call(_PARALLEL_LINEAR_CALLS)
     if choices.quantization:
@@ -132,10 +136,10 @@ def add_gradient_traffic(operator: Operator, choices: Choices, count: float) -> 
 
 
 def _cast(operator: Operator, choices: Choices, matrix: Matrix) -> None:
-    """Autocast's copy, or Transformer Engine's fp8 matrix and its transpose."""
+    """Autocast's copy, or Transformer Engine's narrow matrix and its transpose."""
     count, size = matrix.inputs * matrix.outputs, choices.compute
-    if choices.caches_fp8:
-        operator.casts = 2 * BYTE * count
+    if choices.caches_narrow:
+        operator.casts = 2 * choices.narrow * count
     elif choices.casts_weights:
         operator.casts = size * count
         operator.forward_work.fixed_streamed += count * (choices.weight + size)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from perfmodel.physics.choices import FP32, Choices
 from perfmodel.physics.operators import kernels
 from perfmodel.physics.operators.kernels import Kernel
-from perfmodel.physics.operators.operator import Operator
+from perfmodel.physics.operators.operator import Collective, Operator
 from perfmodel.spec.model import Model
 
 _CHUNKS = 8  # torchtune's num_output_chunks
@@ -53,7 +53,10 @@ def chunks_of(model: Model, choices: Choices) -> float:
 
 
 def loss(model: Model, choices: Choices, logits: float) -> Loss:
+    """`logits` are those of one token that this rank's head makes."""
     habits, size, each = choices.habits, choices.compute, _logit(model, choices)
+    if choices.gathers_logits:
+        logits *= choices.tp
     operator = Loss(
         saved=each.saved * logits,
         forward=(each.forward - each.saved) * logits,
@@ -68,6 +71,9 @@ def loss(model: Model, choices: Choices, logits: float) -> Loss:
     if choices.loss != "chunked" or habits.slices_loss:
         shifted = choices.loss == "fused" and habits.copies_logits  # a copy one token shorter
         operator.spare = (size * (size < FP32) + FP32 * shifted) * logits
+
+    if choices.gathers_logits:
+        operator.collectives = (Collective("all-gather", size * logits, 1, 0),)
 
     in_chunks = choices.loss == "chunked" and habits.chunk_style == "discarded"
     is_fused = choices.loss == "fused" or in_chunks or choices.compiles_loss

@@ -38,6 +38,9 @@ class Work(Struct, gc=False):
     fixed_streamed: float = 0.0
     dequantised: float = 0.0  # bytes moved to unpack weights
     calls: float = 0.0
+    # In a loop over the sequence: the same as `streamed` and `calls`, for each of its tokens
+    streamed_by_length: float = 0.0
+    calls_by_length: float = 0.0
 
     def add(self, other: "Work", times: float = 1, tokens: float = 1) -> None:
         """Add that work so many times, with so many of its tokens for each of ours."""
@@ -52,6 +55,8 @@ class Work(Struct, gc=False):
         self.fixed_streamed += other.fixed_streamed * times
         self.dequantised += other.dequantised * times
         self.calls += other.calls * times
+        self.streamed_by_length += other.streamed_by_length * each
+        self.calls_by_length += other.calls_by_length * times
 
 
 class Scores(NamedTuple):
@@ -70,8 +75,17 @@ class Scores(NamedTuple):
 
 
 class Collective(NamedTuple):
-    # Tensor parallelism's sum, context parallelism's two ways, and tokens to and from experts.
-    kind: Literal["all-reduce", "ring", "all-to-all", "dispatch"]
+    # Tensor parallelism's sum and its gather; context parallelism's two ways; the dispatchers'.
+    kind: Literal[
+        "all-reduce",
+        "all-gather",
+        "ring",
+        "all-to-all",
+        "dispatch",
+        "gather-tokens",
+        "to-ranks",
+        "to-nodes",
+    ]
     size: float  # bytes of one token, in one call
     forward: float  # calls
     backward: float
@@ -106,6 +120,11 @@ class Operator(Struct, kw_only=True):
     casts: float = 0.0  # autocast's 16-bit copies, which are saved too
     gradients: float = 0.0
     scratch: float = 0.0  # a dequantised matrix
+    buffers: float = 0.0  # always there, once for the whole model
+
+    # For `training.recompute_modules`: which run it again, and which free some of `saved`.
+    modules: tuple[str, ...] = ()
+    freed: tuple[tuple[str, float], ...] = ()
 
     # Time
     forward_work: Work = field(default_factory=Work)
@@ -151,6 +170,7 @@ class Operator(Struct, kw_only=True):
         self.saved *= tokens
         self.for_input *= tokens
         self.product *= tokens
+        self.freed = tuple((module, size * tokens) for module, size in self.freed)
         self.forward *= at_once
         self.backward *= at_once
         self.useful_flops *= tokens
@@ -159,6 +179,21 @@ class Operator(Struct, kw_only=True):
         self.forward_work.add(forward, tokens=tokens)
         self.backward_work.add(backward, tokens=tokens)
         return self
+
+    def drop_backward(self) -> None:
+        """No gradient passes through it."""
+        self.saved = self.for_input = self.backward = 0.0
+        self.backward_work = Work()
+
+
+def as_module(operators: list[Operator], module: str, input_bytes: float) -> list[Operator]:
+    """Mark them as a module that a checkpoint can wrap. Only its input then stays saved."""
+    for operator in operators:
+        operator.modules += (module,)
+        kept = min(operator.saved, input_bytes)
+        operator.freed += ((module, operator.saved - kept),)
+        input_bytes -= kept
+    return operators
 
 
 def weights_of(operators: Iterable[Operator]) -> Weights:

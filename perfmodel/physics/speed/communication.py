@@ -17,6 +17,7 @@ from perfmodel.physics.speed.links import (
     all_reduce,
     all_to_all,
     gather,
+    relayed,
     send,
 )
 from perfmodel.physics.weights import Weights
@@ -34,15 +35,22 @@ def layer_traffic(
     """The operators' collectives, for each token: tensor, context and expert parallelism's."""
     tensor = context = expert = NO_TRAFFIC
     tp, cp = choices.tp, job.parallel.cp
+    ep, etp = choices.ep, choices.etp
     for kind, (size, calls) in sent.items():
         if kind == "all-reduce":
-            tensor = all_reduce(fabric, size, tp, 1, calls)
+            tensor = tensor.plus(all_reduce(fabric, size, tp, 1, calls))
+        elif kind == "all-gather":
+            tensor = tensor.plus(gather(fabric, size, tp, 1, calls))
         elif kind == "ring":
             context = context.plus(send(fabric, size, cp, tp, calls), cp - 1)
         elif kind == "all-to-all":
             context = context.plus(all_to_all(fabric, size, cp, tp, calls))
-        else:
-            expert = all_to_all(fabric, size, choices.ep, choices.etp, calls)
+        elif kind == "dispatch":
+            expert = all_to_all(fabric, size, ep, etp, calls)
+        elif kind == "gather-tokens":
+            expert = gather(fabric, size, ep * etp, 1, calls)
+        elif kind == "to-ranks":
+            expert = relayed(fabric, size, sent["to-nodes"].size, ep, etp, calls)
     return tensor, context, expert
 
 

@@ -87,6 +87,16 @@ def all_to_all(fabric: Fabric, size: float, ranks: float, stride: float, calls: 
     return fabric.carry(size * (local - 1) / ranks, local, size * (ranks - local) / ranks, latency)
 
 
+def relayed(
+    fabric: Fabric, to_ranks: float, to_nodes: float, ranks: float, stride: float, calls: float
+) -> Traffic:
+    """An all-to-all that crosses the network once for each node, and fans out inside it."""
+    local = fabric.local(ranks, stride)
+    latency = (_START_S + (ranks > local) * _NETWORK_HOP_S) * calls
+    inside, between = to_ranks * (local - 1) / local, to_nodes * (ranks - local) / ranks
+    return fabric.carry(inside, local, between, latency)
+
+
 def send(fabric: Fabric, size: float, ranks: float, stride: float, calls: float) -> Traffic:
     """Each GPU of a chain to its neighbour. The chain waits for the slowest of its hops."""
     local = fabric.local(ranks, stride)

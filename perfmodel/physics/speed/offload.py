@@ -6,8 +6,8 @@ The rates are estimates, and none is fitted: no run in the corpus offloads.
 from perfmodel.physics.choices import FP32, Choices
 from perfmodel.physics.operators.kernels import ADD_PASSES
 from perfmodel.physics.optimizers import OPTIMIZERS
+from perfmodel.physics.recompute import recompute_of
 from perfmodel.physics.sharding import shards_of, updates_on_host, weights_on_host, zero_stage
-from perfmodel.physics.speed.compute import Redone
 from perfmodel.physics.speed.held import Held
 from perfmodel.physics.speed.rates import GIGA
 from perfmodel.physics.speed.update import update_cost, updated_parameters
@@ -28,10 +28,10 @@ _ACTIVATIONS_EXPOSED = 0.25  # they are copied on a stream of their own
 _ROOM_FOR_STATES = 0.85  # of the GPU's memory; activations and the context take the rest
 
 
-def offload_seconds(job: Job, choices: Choices, held: Held, redone: Redone, tokens: float) -> float:
+def offload_seconds(job: Job, choices: Choices, held: Held, tokens: float) -> float:
     """Of one optimizer step."""
     training, paged = job.training, OPTIMIZERS[job.training.optimizer].paged
-    if not (training.offload or paged):
+    if not (training.offload or paged or choices.offloads_activations):
         return 0.0
     gpu = gpu_of(job.hardware)
     link, seconds = _link_rate(job, gpu), 0.0
@@ -42,8 +42,8 @@ def offload_seconds(job: Job, choices: Choices, held: Held, redone: Redone, toke
     if weights_on_host(job):
         fetched = held.whole.gathered(choices) / (shards_of(job) if zero_stage(job) else 1)
         seconds += training.grad_accum * (choices.forward_passes + 1) * fetched / link
-    if "activations" in training.offload:
-        tensors = 1 + (_SAVED_PER_HIDDEN - 1) * (1 - redone.rest) / choices.tp
+    if choices.offloads_activations:
+        tensors = 1 + (_SAVED_PER_HIDDEN - 1) * (1 - recompute_of(job).of_streams) / choices.tp
         saved = held.layers * tensors * tokens * job.model.hidden * choices.compute
         seconds += training.grad_accum * 2 * saved / link * _ACTIVATIONS_EXPOSED
     return seconds

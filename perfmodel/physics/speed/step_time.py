@@ -133,7 +133,8 @@ def _stream_seconds(
 ) -> Array:
     """Memory-bound kernels, with `more` bytes that no cache holds."""
     seconds = of["tokens"] * of[f"{group}.streamed"] / bandwidth
-    seconds += (of[f"{group}.fixed_streamed"] + more) / of["bandwidth"]
+    looped = of["tokens"] * of["length"] * of[f"{group}.streamed_by_length"]
+    seconds += (of[f"{group}.fixed_streamed"] + looped + more) / of["bandwidth"]
     unpacking = of[f"{group}.dequantised"] / of["bandwidth"] / constants["dequantise_efficiency"]
     return seconds / constants["memory_efficiency"] + unpacking
 
@@ -204,9 +205,13 @@ def step_terms(work: Array, constants: Constants) -> Array:
     layers, redone, head = products + attention + moving
     tensor = tensor * np.where(of["tp_overlap"] > 0, constants["tp_overlap_exposed"], 1)
     context = _exposed(context, attention[0] + attention[1], of["ring_attention"], constants)
+    expert = _exposed(expert, layers, of["expert_overlap"], constants)
     depth = layers + redone + tensor + context + expert
-    calls = (of["layers.calls"] + of["redone.calls"] + of["head.calls"]) * of["call_share"]
-    host = calls * constants["call_s"] + of["hook_calls"] * constants["hook_call_s"]
+    calls = of["layers.calls"] + of["redone.calls"] + of["head.calls"]
+    calls = calls + of["length"] * (of["layers.calls_by_length"] + of["redone.calls_by_length"])
+    host = (
+        calls * of["call_share"] * constants["call_s"] + of["hook_calls"] * constants["hook_call_s"]
+    )
     # In a pipeline the head keeps only the last stage busy, and the others still wait.
     wait = _host_wait(host, depth + head * (of["stages"] == 1), of, constants)
     depth += wait
@@ -217,6 +222,7 @@ def step_terms(work: Array, constants: Constants) -> Array:
     room = np.maximum(stage - each, 0) * _BACKWARD_SHARE
     data += _exposed(last, room, of["overlap"], constants) + after
     update = of["optimizer_bytes"] / of["bandwidth"] / constants["memory_efficiency"]
+    update += of["optimizer_flops"] / of["matrix_flops"] / constants["matrix_efficiency"]
     update += _host_wait(of["optimizer_calls"] * constants["call_s"], update, of, constants)
     lag = of["uneven_lengths"] + constants["jitter"] * np.log2(of["gpus"])
     terms = (

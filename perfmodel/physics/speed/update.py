@@ -1,7 +1,9 @@
 """The optimizer step, and the bookkeeping for sharded weights."""
 
 from perfmodel.physics.choices import FP32, Choices
+from perfmodel.physics.operators.operator import FLOPS_PER_WEIGHT
 from perfmodel.physics.optimizers import OPTIMIZERS
+from perfmodel.physics.recompute import recompute_of
 from perfmodel.physics.sharding import (
     among_experts,
     replicas_of,
@@ -9,13 +11,13 @@ from perfmodel.physics.sharding import (
     updates_on_host,
     zero_stage,
 )
-from perfmodel.physics.speed.compute import Redone
 from perfmodel.physics.speed.held import Held
 from perfmodel.spec.job import Job
 
 _CLIP_PASSES = 3  # take the norm, then scale
 _MASTER_PASSES = 4  # 16-bit gradients to fp32, and the new weights back
 _UNSCALE_PASSES = 2  # fp16: undo the loss scale, and look for overflows
+_NEWTON_PRODUCTS = 2.5
 _DOUBLE_NORM_PASSES = 4  # DeepSpeed takes the gradients' norm in fp64
 
 # Copies on the GPU around a collective, as reads and writes: (of the weights that are gathered, of
@@ -61,9 +63,22 @@ def optimizer_work(job: Job, choices: Choices, held: Held) -> tuple[float, float
     return updated_parameters(job, choices, held) * moved, held.whole.learned_tensors * calls
 
 
-def hook_calls(job: Job, choices: Choices, held: Held, redone: Redone) -> float:
+def optimizer_flops(job: Job, choices: Choices, held: Held) -> float:
+    """A Newton-Schulz step takes two products of a matrix's size, and one of its shorter side's."""
+    steps, whole = OPTIMIZERS[job.training.optimizer].newton_steps, held.whole
+    if not (steps and whole.learned):
+        return 0.0
+    share = updated_parameters(job, choices, held) / whole.learned
+    return steps * _NEWTON_PRODUCTS * FLOPS_PER_WEIGHT * whole.by_side * share
+
+
+def hook_calls(job: Job, choices: Choices, held: Held) -> float:
     """Host calls of a micro-batch on one stage that only gather, free, reduce or split."""
-    parallel, whole, passes = job.parallel, held.whole, choices.forward_passes + 1 + redone.rest
+    parallel, whole, passes = (
+        job.parallel,
+        held.whole,
+        choices.forward_passes + 1 + recompute_of(job).of_streams,
+    )
     calls = 0.0
     if choices.tp > 1:
         direct = choices.habits.parallel_linears or choices.compiled

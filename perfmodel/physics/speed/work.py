@@ -10,7 +10,7 @@ from perfmodel.physics.choices import Batch, Choices, at_any_size, batch_of, cho
 from perfmodel.physics.operators.operator import Work
 from perfmodel.physics.recompute import recompute_of
 from perfmodel.physics.speed import communication, compute, update
-from perfmodel.physics.speed.compute import Redone, Tally
+from perfmodel.physics.speed.compute import Tally
 from perfmodel.physics.speed.held import Held, held_of
 from perfmodel.physics.speed.links import Fabric, Traffic, fabric_of
 from perfmodel.physics.speed.offload import offload_seconds
@@ -22,7 +22,8 @@ from perfmodel.spec.gpus import gpu_of
 from perfmodel.spec.job import Job, tokens_per_step
 from perfmodel.spec.settled import settled_of
 
-_ZERO_BUBBLE = 1 / 3  # ZB-H1 (Qi et al. 2023)
+# Of 1F1B's: ZB-H1 (Qi et al. 2023), and DualPipe (DeepSeek-V3's report, table 2).
+_BUBBLES = {"zero-bubble": 1 / 3, "dualpipe": 1 / 3}
 _LENGTH_SPREAD = 0.5  # of unpacked samples: the standard deviation over the mean
 _ALIGNED_BYTES = 16  # cuBLAS's fast kernels load so many at a time
 _COMPILED_CALLS = 0.4
@@ -38,6 +39,7 @@ class _OfLayout(NamedTuple):
     hidden_bytes: float  # of one token
     logits_at_once: float  # that the head's product can load; 0: as many as its fast kernel needs
     optimizer_bytes: float
+    optimizer_flops: float
     optimizer_calls: float
     stages: int
     fullest_share: float  # of the layers, on one stage
@@ -47,11 +49,13 @@ class _OfLayout(NamedTuple):
     overlap: bool
     tp_overlap: bool
     ring_attention: bool
+    expert_overlap: bool
     cpu: bool
 
 
 class _OfBatch(NamedTuple):
     tokens: float  # of a micro-batch, on one GPU of the context-parallel group
+    length: float
     micro_batches: int
     bubble: float  # how many times a step waits for one micro-batch to pass all other stages
     uneven_lengths: float  # the share of a step spent waiting for the rank with the longest samples
@@ -78,7 +82,6 @@ class _Layout(NamedTuple):
     choices: Choices
     fabric: Fabric
     held: Held
-    redone: Redone
     tally: Tally
     columns: tuple[float, ...]
 
@@ -86,21 +89,20 @@ class _Layout(NamedTuple):
 def work_of(job: Job) -> tuple[float, ...]:
     """One row, whose columns `WORK` names. Time follows the mean length."""
     training, (length, document) = job.training, _lengths(job)
-    choices, fabric, held, redone, tally, columns = _layout(at_any_size(job), batch_of(job, length))
+    choices, fabric, held, tally, columns = _layout(at_any_size(job), batch_of(job, length))
     samples = training.micro_batch * (2 if training.objective == "dpo" else 1)
     tokens = samples * length / job.parallel.cp
-    once, again = (choices.forward_passes, 1), (redone.attention, 0)
     return (
         *columns,
-        *compute.scores_at(tally.scores, length, document, once, choices.cpu),
-        *compute.scores_at(tally.scores, length, document, again, choices.cpu),
+        *compute.scores_at(tally.scores, length, document, choices.cpu),
         *communication.pipeline_traffic(job, choices, fabric, tokens),
         *_OfBatch(
             tokens=tokens,
+            length=length,
             micro_batches=training.grad_accum,
             bubble=_bubble(job),
             uneven_lengths=_uneven_lengths(job),
-            offload_s=offload_seconds(job, choices, held, redone, tokens),
+            offload_s=offload_seconds(job, choices, held, tokens),
         ),
     )
 
@@ -134,8 +136,7 @@ def _layout(job: Job, batch: Batch) -> _Layout:
     model, hardware, parallel = job.model, job.hardware, job.parallel
     choices, gpu = choices_of(job, batch), gpu_of(hardware)
     fabric, held = fabric_of(gpu, hardware), held_of(model, choices, parallel.pp)
-    redone = compute.redone_of(recompute_of(job))
-    tally = compute.tally_of(model, choices, redone)
+    tally = compute.tally_of(model, choices, recompute_of(job))
     traffic = (
         *communication.layer_traffic(job, choices, fabric, tally.sent),
         *communication.data_traffic(job, choices, fabric, held),
@@ -144,11 +145,12 @@ def _layout(job: Job, batch: Batch) -> _Layout:
     layers = stage_layers(job)
     single = _OfLayout(
         call_share=_call_share(job, choices),
-        hook_calls=update.hook_calls(job, choices, held, redone) * parallel.pp,
+        hook_calls=update.hook_calls(job, choices, held) * parallel.pp,
         copied=update.copied_bytes(job, choices, held),
         hidden_bytes=model.hidden * choices.compute,
         logits_at_once=_logits_at_once(job, choices),
         optimizer_bytes=optimizer_bytes,
+        optimizer_flops=update.optimizer_flops(job, choices, held),
         optimizer_calls=optimizer_calls,
         stages=parallel.pp,
         fullest_share=max(layers) / sum(layers),
@@ -158,10 +160,11 @@ def _layout(job: Job, batch: Batch) -> _Layout:
         overlap=communication.overlaps(job, choices) and not choices.cpu,
         tp_overlap=parallel.tp_overlap,
         ring_attention=parallel.cp_mode == "ring",
+        expert_overlap=parallel.schedule == "dualpipe" and parallel.pp > 1,
         cpu=choices.cpu,
     )
     parts = (rates_on(job, gpu), *map(astuple, tally[:3]), *traffic, single)
-    return _Layout(choices, fabric, held, redone, tally, sum(parts, ()))
+    return _Layout(choices, fabric, held, tally, sum(parts, ()))
 
 
 def _call_share(job: Job, choices: Choices) -> float:
@@ -186,7 +189,7 @@ def _bubble(job: Job) -> float:
         return 0.0
     if parallel.schedule == "sequential":
         return job.training.grad_accum
-    return (_ZERO_BUBBLE if parallel.schedule == "zero-bubble" else 1) / parallel.chunks
+    return _BUBBLES.get(parallel.schedule, 1) / parallel.chunks
 
 
 def _uneven_lengths(job: Job) -> float:

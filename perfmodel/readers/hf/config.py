@@ -6,16 +6,17 @@ from typing import Any
 import msgspec
 
 from perfmodel.readers.hf import shape as hf_shape
+from perfmodel.readers.hf.hybrids import set_layer_sizes, sizes_by_layer
+from perfmodel.readers.hf.image_models import read_image_model
 from perfmodel.readers.hf.keys import FFN, HEADS, HIDDEN, LAYERS, VOCAB, ModelKeys
-from perfmodel.readers.hf.quirks import QUIRKS, add_parameters
+from perfmodel.readers.hf.quirks import QUIRKS
 from perfmodel.readers.hf.shape import Shape
-from perfmodel.readers.hf.vision import read_image_model, tower_parameters
+from perfmodel.readers.hf.towers import read_towers
 from perfmodel.spec.errors import InvalidJob, shown
 from perfmodel.spec.model import FAMILY_DEFAULTS, IMAGE_FAMILIES, Model
-from perfmodel.spec.models import APPROXIMATIONS, architecture_fields, config_defaults
+from perfmodel.spec.models import architecture_fields, config_defaults
 
 _TEXT_SECTIONS = ("text_config", "llm_config", "language_config")
-_TOWER_SECTIONS = ("vision_config", "audio_config")
 _DUAL_ENCODERS = ("clip", "siglip", "siglip2")
 _TIED = "tie_word_embeddings"
 _MOST_LAYERS = 4096
@@ -62,7 +63,7 @@ def model_fields(config: Mapping[str, Any], where: str) -> dict[str, object]:
     elif outer.has(_TIED):  # versions differ in which level wins, so tie only if neither objects
         shape["tied_embeddings"] = outer.flag(_TIED) and keys.flag(_TIED, default=True)
     _read_classes(outer, shape)
-    _read_towers(outer, shape)
+    read_towers(outer, shape)
     _warn_of_quantisation(outer, shape)
     return _checked(shape, where)
 
@@ -129,6 +130,7 @@ def _read_text_model(keys: ModelKeys, shape: Shape) -> None:
     hf_shape.read_latent_attention(keys, shape)
     if architecture_fields(shape["architecture"] or "") is None and not shape.get("experts"):
         _refuse_unread_experts(keys)
+    set_layer_sizes(shape, sizes_by_layer(keys))
     if quirk := QUIRKS.get(shape["architecture"]):
         quirk(keys, shape)
     elif shape["family"] == "t5":
@@ -152,14 +154,6 @@ def _read_classes(keys: ModelKeys, shape: Shape) -> None:
         shape["classes"] = classes or _DEFAULT_LABELS
 
 
-def _read_towers(outer: ModelKeys, shape: Shape) -> None:
-    towers = [tower for tower in map(outer.section, _TOWER_SECTIONS) if tower]
-    for tower in towers:
-        add_parameters(shape, tower_parameters(outer, tower, shape["hidden"]))
-    if towers:
-        shape["warnings"].append(APPROXIMATIONS["towers"])
-
-
 def _warn_of_quantisation(keys: ModelKeys, shape: Shape) -> None:
     settings = keys.section("quantization_config")
     if settings and (method := settings.text("quant_method")) in ("gptq", "awq", "bitsandbytes"):
@@ -171,13 +165,13 @@ def _warn_of_quantisation(keys: ModelKeys, shape: Shape) -> None:
 
 def _checked(shape: Shape, where: str) -> dict[str, object]:
     warnings = tuple(shape.pop("warnings"))
+    fields = {field: value for field, value in shape.items() if value is not None}
     try:
-        msgspec.convert(shape, Model)
+        msgspec.convert(fields, Model)
     except msgspec.ValidationError as error:
         problem, _, field = str(error).partition(" - at `$.")
         raise InvalidJob(
             f"{where}: the model's {field.rstrip('`')} is out of range ({problem.lower()}). "
             "Check the sizes in the file."
         ) from None
-    fields = {field: value for field, value in shape.items() if value is not None}
     return {**fields, "warnings": warnings} if warnings else fields

@@ -5,71 +5,17 @@ Each function follows that architecture's modeling file in transformers, or its 
 
 from collections.abc import Callable
 
+from perfmodel.readers.hf import hybrids
 from perfmodel.readers.hf.keys import ModelKeys
 from perfmodel.readers.hf.shape import Shape
 from perfmodel.spec.models import APPROXIMATIONS
 
 _POSITION_OFFSET = 2  # OPT and BART keep two unused rows
-_GATED_MATRICES = 3
 _BAICHUAN_ALIBI_WIDTH = 5120  # only the 13B model has no rotary positions
-
-
-def add_parameters(shape: Shape, count: int) -> None:
-    """Count weights that the shape has no place for. A deficit is left, as the safe error."""
-    shape["extra_parameters"] = shape.get("extra_parameters", 0) + max(count, 0)
-
-
-def _attention_weights(shape: Shape) -> int:
-    return int(2 * shape["hidden"] * shape["head_dim"] * (shape["heads"] + shape["kv_heads"]))
 
 
 def _gemma(keys: ModelKeys, shape: Shape) -> None:
     shape["activation"] = "gelu"
-
-
-def _gemma4(keys: ModelKeys, shape: Shape) -> None:
-    hidden, layers = shape["hidden"], shape["layers"]
-    if shape.get("experts"):
-        shape["shared_expert_ffn"] = shape["ffn"]
-    wide, one_matrix = keys.size("global_head_dim"), keys.flag("attention_k_eq_v")
-    kv_heads = (one_matrix and keys.size("num_global_key_value_heads")) or shape["kv_heads"]
-    full = hidden * wide * (2 * shape["heads"] + kv_heads * (1 if one_matrix else 2))
-    extra = shape.get("full_attention_layers", 0) * (full - _attention_weights(shape))
-    if width := keys.size("hidden_size_per_layer_input"):
-        vocab = keys.size("vocab_size_per_layer_input", default=shape["vocab"])
-        extra += layers * width * (vocab + len(("gate", "output", "input")) * hidden)
-    if keys.flag("use_double_wide_mlp"):
-        extra += keys.size("num_kv_shared_layers") * _GATED_MATRICES * hidden * shape["ffn"]
-    add_parameters(shape, extra)
-    shape["warnings"].append(APPROXIMATIONS["uneven-layers"])
-
-
-def _gated_delta_net(keys: ModelKeys, shape: Shape) -> None:
-    hidden, layers = shape["hidden"], shape["layers"]
-    kinds = keys.items("layer_types")
-    every = keys.size("full_attention_interval") or 1
-    linear = kinds.count("linear_attention") if kinds else layers - layers // every
-    value_heads = keys.needed("linear_num_value_heads")
-    key_width = keys.needed("linear_num_key_heads") * keys.needed("linear_key_head_dim")
-    value_width = value_heads * keys.needed("linear_value_head_dim")
-    mixer = hidden * (2 * key_width + len(("v", "z", "out")) * value_width + 2 * value_heads)
-    output_gate = hidden * shape["heads"] * shape["head_dim"]
-    extra = linear * (mixer - _attention_weights(shape)) + (layers - linear) * output_gate
-    add_parameters(shape, extra)
-    shape["warnings"].append(APPROXIMATIONS["linear-attention"])
-
-
-def _granite_hybrid(keys: ModelKeys, shape: Shape) -> None:
-    if not shape.get("experts"):
-        shape["ffn"] = keys.needed("shared_intermediate_size")
-    kinds = keys.items("layer_types", "layers_block_type")
-    mamba = kinds.count("mamba") + kinds.count("linear_attention") if kinds else shape["layers"]
-    if mamba:
-        inner = keys.needed("mamba_expand") * shape["hidden"]
-        states = 2 * keys.needed("mamba_n_groups") * keys.needed("mamba_d_state")
-        widths = len(("x", "z", "out")) * inner + states + keys.needed("mamba_n_heads")
-        add_parameters(shape, mamba * (shape["hidden"] * widths - _attention_weights(shape)))
-        shape["warnings"].append(APPROXIMATIONS["mamba"])
 
 
 def _llama4(keys: ModelKeys, shape: Shape) -> None:
@@ -147,14 +93,19 @@ def _bart(keys: ModelKeys, shape: Shape) -> None:
     shape["positions"] = 2 * (keys.needed("max_position_embeddings") + _POSITION_OFFSET)
     if (ffn := keys.needed("decoder_ffn_dim")) != shape["ffn"]:
         shape["ffn"] = max(shape["ffn"], ffn)
-        shape["warnings"].append(APPROXIMATIONS["uneven-layers"])
+        shape["warnings"].append(APPROXIMATIONS["uneven-stacks"])
 
 
 QUIRKS: dict[str, Callable[[ModelKeys, Shape], None]] = {
     "gemma": _gemma,
-    "gemma4_text": _gemma4,
-    **dict.fromkeys(("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"), _gated_delta_net),
-    "granitemoehybrid": _granite_hybrid,
+    "gemma4_text": hybrids.gemma4,
+    **dict.fromkeys(("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"), hybrids.gated_delta_net),
+    "granitemoehybrid": hybrids.granite_hybrid,
+    "bamba": hybrids.bamba,
+    "falcon_h1": hybrids.falcon_h1,
+    "nemotron_h": hybrids.nemotron_h,
+    "jamba": hybrids.jamba,
+    **dict.fromkeys(("lfm2", "lfm2_moe"), hybrids.lfm2),
     "llama4_text": _llama4,
     "qwen": _qwen1,
     **dict.fromkeys(("glm", "glm4", "glm4_moe"), _no_output_bias),

@@ -16,7 +16,7 @@ _PER_TOKEN = (
     "moe_topk",
     "moe_k",
 )
-_ACTIVATIONS = {
+ACTIVATIONS = {
     **dict.fromkeys(("silu", "swish", "swiglu"), "silu"),
     **dict.fromkeys(("gelu", "gelu_pytorch_tanh", "geglu"), "gelu"),
     **dict.fromkeys(
@@ -40,7 +40,7 @@ def read_sizes(keys: ModelKeys, shape: Shape) -> None:
     else:
         ffn = int(ratio * hidden)
     shape.update(
-        layers=keys.needed(*LAYERS),
+        layers=len(keys.items("layers_block_type")) or keys.needed(*LAYERS),
         hidden=hidden,
         heads=heads,
         kv_heads=keys.size("num_key_value_heads", "num_kv_heads", "n_kv_heads") or heads,
@@ -51,8 +51,10 @@ def read_sizes(keys: ModelKeys, shape: Shape) -> None:
 
 def read_habits(keys: ModelKeys, shape: Shape) -> None:
     """Activation, biases, dropout and soft caps."""
-    name = keys.text("hidden_activation", "hidden_act", "activation_function", "activation")
-    shape["activation"] = _ACTIVATIONS.get(name, shape["activation"])
+    name = keys.text(
+        "hidden_activation", "mlp_hidden_act", "hidden_act", "activation_function", "activation"
+    )
+    shape["activation"] = ACTIVATIONS.get(name, shape["activation"])
 
     everywhere = ("use_bias", "enable_bias", "bias", "add_bias_linear")
     in_qkv = ("qkv_bias", "use_qkv_bias", "add_qkv_bias", "attention_bias")
@@ -112,7 +114,7 @@ def read_window(keys: ModelKeys, shape: Shape) -> None:
         shape.update(sliding_window=window, full_attention_layers=full)
 
 
-def _routed_layers(keys: ModelKeys, layers: int) -> list[int]:
+def routed_layers(keys: ModelKeys, layers: int) -> list[int]:
     if keys.has("moe_layers"):
         return [index for index in keys.sizes("moe_layers", least=0) if index < layers]
     if kinds := keys.items("mlp_layer_types"):
@@ -121,6 +123,8 @@ def _routed_layers(keys: ModelKeys, layers: int) -> list[int]:
         return [
             index for index, routed in enumerate(keys.items("moe_layer_freq")[:layers]) if routed
         ]
+    if period := keys.size("expert_layer_period"):
+        return list(range(keys.size("expert_layer_offset"), layers, period))
     first = keys.size("first_k_dense_replace", "num_dense_layers", "moe_layer_start_index")
     step = keys.size("decoder_sparse_step", "interleave_moe_layer_step", "moe_layer_freq") or 1
     plain = set(keys.sizes("mlp_only_layers", least=0))
@@ -131,7 +135,7 @@ def read_experts(keys: ModelKeys, shape: Shape) -> None:
     experts = keys.size("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
     if experts < 2 or not keys.flag("enable_moe_block", default=True):
         return
-    routed = _routed_layers(keys, shape["layers"])
+    routed = routed_layers(keys, shape["layers"])
     if not routed:
         return
     ffn = keys.size("moe_intermediate_size", "expert_intermediate_size") or shape["ffn"]
