@@ -158,7 +158,8 @@ def _case(name: str, chance: random.Random) -> Case:
     }
     if training["precision"] == "bf16-amp":
         del training["autocast"]
-    if "kv_lora_rank" in model:  # flash-attn takes no values narrower than the keys
+    # The stand-in for flash-attn takes no narrow values, and Pixtral would still make it a mask.
+    if "kv_lora_rank" in model or name == "mistral3":
         training["attention"] = "sdpa"
     if pick([False, True]):
         training |= {"lora_rank": 16, "lora_targets": pick(["attention", "all-linear"])}

@@ -135,7 +135,9 @@ def answer_batch(
             try:
                 draft = read_draft([source], overrides or {})
                 resolved, questions = resolve_draft(draft), draft.open_questions
-                items.append(answer_with(predictor, resolved, questions) if questions else resolved)
+                items.append(
+                    answer_with(predictor.answers, resolved, questions) if questions else resolved
+                )
             except InvalidJob as error:
                 items.append(error)
     answers = iter(predictor.answers([item for item in items if isinstance(item, Resolved)]))
@@ -145,7 +147,7 @@ def answer_batch(
 def answer_draft(draft: Draft) -> Answer:
     """The whole answer to what some files say."""
     predictor, resolved = default_predictor(), resolve_draft(draft)
-    answer = answer_with(predictor, resolved, draft.open_questions)
+    answer = answer_with(predictor.answers, resolved, draft.open_questions)
     if answer.verdict == "fits":
         return answer
     from perfmodel.layouts.space import Space
@@ -161,7 +163,9 @@ def check_draft(draft: Draft) -> Answer:
     resolved = resolve_draft(draft)
 
     def answer_of(job: Job) -> Answer:
-        return answer_with(default_predictor(), replace(resolved, job=job), draft.open_questions)
+        return answer_with(
+            default_predictor().answers, replace(resolved, job=job), draft.open_questions
+        )
 
     return unless_guessed(answer_draft(draft), guesses_in(draft), answer_of)
 

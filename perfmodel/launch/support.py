@@ -71,7 +71,10 @@ def stand_in(job: Job) -> Job | None:
         "training.loss": "standard" if training.loss == "fused" else training.loss,
     }
     backends = ["transformers", "pytorch"][:: 1 if job.framework == "transformers" else -1]
-    for more in ({}, {"model.architecture": None, "model.extra_parameters": None}):
+    for more in (
+        {},
+        {"model.architecture": None, "model.extra_parameters": None, "model.vision": None},
+    ):
         for framework in backends:
             try:
                 other = revise(job, change | more | {"framework": framework})

@@ -3,6 +3,7 @@
 The rest of `physics` reads these choices, and never a framework's name or a model's family.
 """
 
+import math
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
@@ -91,6 +92,7 @@ class Choices(Struct, frozen=True, kw_only=True, cache_hash=True):
     fp32_softmax: bool
     fused_softmax: bool
     attention_sinks: bool
+    value_norm: bool
     dense_mask: bool
 
     # The rest of a layer
@@ -110,10 +112,11 @@ class Choices(Struct, frozen=True, kw_only=True, cache_hash=True):
     dispatcher: Literal["all-to-all", "all-gather", "deepep"]
     gates_shared_expert: bool
     clamps_gate: bool
+    fp32_router: bool
+    fp32_routing: bool  # the weights with which the experts' outputs are added up
     merges_adapters: bool  # of stacked experts: into a copy of their weights, in every pass
-    # True only for the operators inside stacked experts, and inside those that merge.
-    stacked: bool = False
-    merged: bool = False
+    merged: bool = False  # true only for the operators inside such experts
+    names_reach_experts: bool  # targeting `up` adapts the routed experts too
 
     # The head and the loss
     classifies: bool
@@ -175,6 +178,8 @@ def batch_of(job: Job, length: float) -> Batch:
     vision = model.vision
     patches = training.image_tokens * vision.merge
     together = min(patches, (vision.image_size // vision.patch_size) ** 2 or patches)
+    if vision.joins_images and training.attention != "flash":
+        together = math.ceil(patches * training.images * training.micro_batch)
     return batch._replace(
         patches=training.images * patches / length,
         image=together / length,
@@ -230,6 +235,7 @@ def choices_of(job: Job, batch: Batch) -> Choices:
     no_kernel = "attention-sinks" in code and training.attention == "sdpa"
     attention = "eager" if capped or no_kernel or structure.staged else training.attention
     of_experts_only = training.quantization in ("mxfp4", "nvfp4")
+    fp32_router = "fp32-router" in code and not autocast
     experts = _experts(job, settled, code)
     choices = Choices(
         habits=habits,
@@ -278,6 +284,7 @@ def choices_of(job: Job, batch: Batch) -> Choices:
         fp32_softmax=capped or (habits.transformers_models and "plain-softmax" not in code),
         fused_softmax=compiled or (habits.fused_softmax and settled.fused_kernels),
         attention_sinks="attention-sinks" in code,
+        value_norm="value-norm" in code,
         dense_mask=training.dense_mask,
         compiled=compiled,
         fused=settled.fused_kernels or compiled,
@@ -292,8 +299,14 @@ def choices_of(job: Job, batch: Batch) -> Choices:
         loops_grouped_product=experts == "grouped"
         and habits.transformers_models
         and not gpu.grouped_mm,
+        # peft finds stacked experts by their old modules' names only where it has a conversion.
+        names_reach_experts="bare-experts" not in code
+        or habits.fused_adapters
+        or experts == "modules",
         dispatcher=parallel.dispatcher,
         gates_shared_expert="gated-shared-expert" in code,
+        fp32_router=fp32_router,
+        fp32_routing=fp32_router or "fp32-routing" in code,
         clamps_gate="clamped-gate" in code,
         # Stacked experts are bare parameters, which peft adapts with its ParamWrapper.
         merges_adapters=habits.transformers_models and not habits.fused_adapters,
@@ -319,15 +332,19 @@ def frozen_choices(choices: Choices) -> Choices:
 
 
 def tower_choices(vision: Vision, choices: Choices) -> Choices:
-    """A tower is never split by sequence, and its attention needs no mask."""
+    """A tower is never split by sequence, and needs a mask only to keep joined images apart."""
     own = replace(
         choices if choices.trains_vision else frozen_choices(choices),
         structure=TOWER,
+        # Qwen's 3-D convolution starts the stream, and no table in fp32 widens it.
+        stream=choices.compute if vision.frames > 1 else choices.stream,
         sp=1,
         context=None,
-        masks=False,
+        masks=vision.joins_images and choices.attention != "flash",
+        batch=choices.batch._replace(ragged=True),
         attention="sdpa" if choices.attention_sinks else choices.attention,
         parallel_branches=False,
+        value_norm=False,
         layer_scale=vision.layer_scale,
         # sdpa is called for each image or window, and the results are joined.
         copies_heads=vision.fused_qkv and choices.attention == "sdpa",

@@ -26,7 +26,7 @@ def layer_operators(model: Model, choices: Choices, blocks: tuple[str, ...]) -> 
         block = block_operators(name.removeprefix(BESIDE), model, choices)
         unsaved_input = 0.0 if any(operator.saves_input for operator in block) else normed
         beside = name.startswith(BESIDE) or (choices.parallel_branches and index > 0)
-        _mark_leading(block, first=index == 0, beside=beside)
+        _mark_leading(block, leads=beside or not weights_of(found).learned)
         returned = sum(operator.returned_scores for operator in found)
         if choices.structure.post_norm:
             held, unsaved_input = held + unsaved_input, 0.0
@@ -52,12 +52,12 @@ def end_operators(model: Model, choices: Choices, block: str) -> list[Operator]:
     return block_operators(block, model, replace(choices, frozen=frozen))
 
 
-def _mark_leading(block: list[Operator], first: bool, beside: bool) -> None:
-    """Only a block that reads the layer's input can lead. Beside the first, one that learns
-    nothing needs no gradient anywhere."""
-    learns_nothing = beside and not weights_of(block).learned
+def _mark_leading(block: list[Operator], leads: bool) -> None:
+    """`leads`: nothing that learns lies between the layer's input and the block's. If the block
+    learns nothing either, it needs no gradient anywhere."""
+    learns_nothing = leads and not weights_of(block).learned
     for operator in block:
-        operator.leads = learns_nothing or (operator.leads and first)
+        operator.leads = learns_nothing or (operator.leads and leads)
         if learns_nothing:
             operator.for_input = operator.saved
 

@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from perfmodel.physics.choices import Batch, Choices, choices_of
+from perfmodel.physics.choices import Batch, Choices, at_any_size, choices_of
 from perfmodel.physics.operators.operator import weights_of
 from perfmodel.physics.stacks import stacks_of
 from perfmodel.physics.weights import Weights
+from perfmodel.spec.answer import Parameters
 from perfmodel.spec.job import Job
 from perfmodel.spec.model import Model
 from perfmodel.spec.resolve import complete
@@ -50,12 +51,27 @@ def whole_weights(model: Model, choices: Choices) -> Weights:
     whole = parts.entry.plus(parts.exit)
     for weights, count in zip(parts.layers, parts.counts, strict=True):
         whole = whole.plus(weights, count)
+    if model.vision:  # text does not pass through the tower
+        text = whole_weights(replace(model, vision=None), choices)
+        whole = replace(whole, idle=text.idle + whole.total - text.total)
     return whole
 
 
 def job_weights(job: Job) -> Weights:
     """Of the whole model, adapters included."""
-    return whole_weights(job.model, choices_of(job, Batch()))
+    return whole_weights(job.model, choices_of(at_any_size(job), Batch()))
+
+
+def parameters_of(job: Job) -> Parameters:
+    return _counted(job_weights(job))
+
+
+@lru_cache(maxsize=4096)
+def _counted(weights: Weights) -> Parameters:
+    total = round(weights.total)
+    return Parameters(
+        total=total, active=total - round(weights.idle), trained=round(weights.learned)
+    )
 
 
 @lru_cache(maxsize=4096)

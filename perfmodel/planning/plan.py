@@ -103,7 +103,9 @@ class Planner:
         current, job = None, space.job
         if (job.hardware.gpus, job.training.global_batch) == (space.gpus, space.global_batch):
             questions = space.draft.open_questions
-            current = answer_with(self._predictor, search.variant_predictor.resolved, questions)
+            current = answer_with(
+                self._predictor.answers, search.variant_predictor.resolved, questions
+            )
         leanest = None if fitting else _leanest(search)
         return Choice(
             gpu=job.hardware.gpu,

@@ -43,7 +43,7 @@ class VariantPredictor:
             if answer.verdict != "oom" and (questions := self._still_open(changes[place]))
         }
         if unsettled:
-            settled = answers_with(self.predictor, list(unsettled.values()))
+            settled = answers_with(self.predictor.answers, list(unsettled.values()))
             answers.update(zip(unsettled, settled, strict=True))
         return [
             Variant(change, answers[place]) if place in answers else None

@@ -9,6 +9,7 @@ import numpy as np
 from msgspec import Struct
 from sklearn.utils.class_weight import compute_sample_weight
 
+from perfmodel.physics.speed import step_terms
 from perfmodel.predictor.features import STACK
 from perfmodel.predictor.forecast import SPEED_FEATURES, speed_rows
 from perfmodel.predictor.peaks import ALLOCATED, FACTORS, TAGS, factor_rows, peaks_of
@@ -85,16 +86,18 @@ def source_weights(run_table: RunTable) -> Array:
     return balanced([run.source for run in run_table.runs], _BALANCE)
 
 
-def fit_speed(run_table: RunTable, terms: Array, settings: TreeSettings, seed: int) -> Trees:
+def fit_speed(
+    run_table: RunTable, constants: dict[str, float], settings: TreeSettings, seed: int
+) -> Trees:
     """Trees for log(measured / prior) of the step time. Every run must be timed."""
-    target = np.log(run_table.seconds / terms.sum(axis=1))
+    target = np.log(run_table.seconds / step_terms(run_table.table.work, constants).sum(axis=1))
     weights = source_weights(run_table)
 
     def objective(scores: Array) -> tuple[Array, Array]:
         hessian = weights * robust(scores - target, _SPEED_KNEE)
         return hessian * (scores - target), hessian
 
-    rows = speed_rows(run_table.table, terms)
+    rows = speed_rows(run_table.table, constants)
     # Random thresholds average into a slope between measured sizes, where the best would jump.
     return boost(rows, SPEED_FEATURES, objective, settings, seed, extra_trees=True)
 

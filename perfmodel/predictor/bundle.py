@@ -23,6 +23,7 @@ from perfmodel.spec.errors import BadInput
 from perfmodel.spec.home import write_whole
 
 BUNDLE_VERSION = 1
+FORMULAS = 2  # raised whenever a release changes what the formulas give
 QUANTITIES = ("memory", "speed")
 MANIFEST = "bundle.json"
 _OOM = "oom"
@@ -51,6 +52,7 @@ class Fitted(Struct, frozen=True, kw_only=True):
 
 class _Manifest(Struct, frozen=True, kw_only=True):
     version: int
+    formulas: int = 1
     inputs: str  # a digest of the names of everything that the numbers refer to
     trees: dict[str, str]  # sha256 by name
     about: dict[str, Any] = field(default_factory=dict)
@@ -66,7 +68,9 @@ class Bundle:
         forests: dict[str, Forest],
         oom: Trees,
         about: dict[str, Any] | None = None,
+        formulas: int = FORMULAS,
     ) -> None:
+        self.formulas = formulas
         self.fitted, self.forests, self.oom, self.about = fitted, forests, oom, about or {}
         self.coverage = {
             name: Coverage(np.array(cells, dtype=np.float64))
@@ -103,6 +107,7 @@ def save(bundle: Bundle, folder: Path) -> None:
         write_whole(folder / f"{name}.txt", trees.text.encode())
     manifest = _Manifest(
         version=BUNDLE_VERSION,
+        formulas=bundle.formulas,
         inputs=_inputs(),
         trees=bundle.digests,
         about=bundle.about,
@@ -142,7 +147,7 @@ def load(folder: Path) -> Bundle:
         )
         for quantity in QUANTITIES
     }
-    bundle = Bundle(manifest.fitted, forests, trees[_OOM], manifest.about)
+    bundle = Bundle(manifest.fitted, forests, trees[_OOM], manifest.about, manifest.formulas)
     for name in trees:
         if bundle.digests.get(name) != manifest.trees.get(name):
             raise BadInput(f"{folder / name}.txt: the file has changed since it was saved. {fix}")

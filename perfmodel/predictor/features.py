@@ -11,7 +11,8 @@ from typing import get_args
 import numpy as np
 
 from perfmodel.predictor.trees import Array
-from perfmodel.spec.gpus import gpu_of
+from perfmodel.spec.gpu import Gpu
+from perfmodel.spec.gpus import gpu_of, reference_gpu
 from perfmodel.spec.job import Engine, Framework, Hardware, Job, Optimizer, Precision
 from perfmodel.spec.model import Family, Model
 from perfmodel.spec.settled import settled_of
@@ -37,6 +38,7 @@ SIZE: tuple[str, ...] = (
     "recompute",
 )
 FEATURES = (*STACK, *SIZE)
+_HARDWARE_COLUMNS = slice(len(_MODEL), len(_MODEL) + len(_HARDWARE))
 _LOGARITHMS = np.array([name.startswith("log2_") for name in FEATURES])
 
 # A choice is numbered by its place in its list, so a new one goes at the end.
@@ -66,6 +68,16 @@ def features_of(jobs: Sequence[Job]) -> Array:
     return rows
 
 
+def on_reference_gpus(features: Array, jobs: Sequence[Job]) -> Array:
+    """The same rows, had each job run on its `reference_gpu`."""
+    own = [_of_hardware(job.hardware, reference_gpu(job.hardware)) for job in jobs]
+    hardware = np.array(own, dtype=np.float64).reshape(-1, len(_HARDWARE))
+    np.log2(np.maximum(hardware, 1.0), out=hardware, where=_LOGARITHMS[_HARDWARE_COLUMNS])
+    rows = features.copy()
+    rows[:, _HARDWARE_COLUMNS] = hardware
+    return rows
+
+
 def columns(*names: str) -> list[int]:
     return [FEATURES.index(name) for name in names]
 
@@ -86,8 +98,7 @@ def _of_model(model: Model) -> tuple[float, ...]:
 
 
 @lru_cache(maxsize=1024)
-def _of_hardware(hardware: Hardware) -> tuple[float, ...]:
-    gpu = gpu_of(hardware)
+def _of_hardware(hardware: Hardware, gpu: Gpu) -> tuple[float, ...]:
     gigaflops = 1e3 * gpu.tflops
     return (
         hardware.gpus,
@@ -105,7 +116,7 @@ def _row(job: Job) -> tuple[float, ...]:
     training, parallel, settled = job.training, job.parallel, settled_of(job)
     return (
         *_of_model(job.model),
-        *_of_hardware(job.hardware),
+        *_of_hardware(job.hardware, gpu_of(job.hardware)),
         _CODE["framework"][job.framework],
         _CODE["engine"][parallel.engine],
         _CODE["precision"][training.precision],

@@ -1,12 +1,14 @@
 """A bundle applied to a table of jobs: the prior, the trees' share, intervals and the OOM risk."""
 
+from collections.abc import Mapping
+
 import numpy as np
 from msgspec import Struct
 
 from perfmodel.physics.speed import TIME_TERMS, step_terms
 from perfmodel.predictor.bundle import Bundle, Edge
 from perfmodel.predictor.coverage import FAR, Nearness, trust
-from perfmodel.predictor.features import FEATURES
+from perfmodel.predictor.features import FEATURES, columns
 from perfmodel.predictor.forest import Forest
 from perfmodel.predictor.peaks import (
     FACTORS,
@@ -19,6 +21,7 @@ from perfmodel.predictor.peaks import (
 from perfmodel.predictor.table import Index, Table
 from perfmodel.predictor.trees import Array
 from perfmodel.spec.answer import Verdict
+from perfmodel.spec.run import GIB
 
 VERDICTS: tuple[Verdict, ...] = ("fits", "tight", "oom")
 FITS, TIGHT, OOM = range(3)
@@ -30,7 +33,8 @@ _CERTAIN = 12.0  # a logit
 _OUTSIDE = 0.1  # the share of runs outside an interval
 _LEAST_RISK = 0.001  # a few hundred OOMs cannot tell smaller ones apart
 _NARROWEST = 0.01
-_GRAD_ACCUM = FEATURES.index("log2_grad_accum")
+_GRAD_ACCUM, _MEMORY, _FRAMEWORK = columns("log2_grad_accum", "log2_memory_gib", "framework")
+_CLUSTERS = 100  # beyond every framework's number
 
 
 class Forecast(Struct, kw_only=True):
@@ -64,17 +68,28 @@ class Forecast(Struct, kw_only=True):
         self.margin = np.log(self.peaks.needed / self.table.capacity)
 
 
-def speed_rows(table: Table, terms: Array) -> Array:
+def speed_rows(table: Table, constants: Mapping[str, float]) -> Array:
     """The speed trees' input, with the columns of `SPEED_FEATURES`."""
+    features, terms = table.reference_features, step_terms(table.reference_work, constants)
     total = terms.sum(axis=1)
     return np.column_stack(
         [
-            table.features,
+            features,
             terms / total[:, None],
-            np.log2(total) - table.features[:, _GRAD_ACCUM],
-            (table.state + table.batch).max(axis=1) / table.capacity,
+            np.log2(total) - features[:, _GRAD_ACCUM],
+            (table.state + table.batch).max(axis=1) / (2 ** features[:, _MEMORY] * GIB),
         ]
     )
+
+
+def covered_features(quantity: str, forest: Forest, table: Table) -> Array:
+    """What a job's distance from the measured runs is taken in. A named cluster's speed counts as
+    another framework's, since the framework's own trees have not seen it."""
+    if quantity == "memory":
+        return table.features
+    features = table.reference_features.copy()
+    features[forest.of_a_cluster(table.jobs), _FRAMEWORK] += _CLUSTERS
+    return features
 
 
 def memory_correction(forest: Forest, table: Table) -> Array:
@@ -89,8 +104,8 @@ def memory_correction(forest: Forest, table: Table) -> Array:
     return factors[firsts]
 
 
-def speed_correction(forest: Forest, table: Table, terms: Array) -> Array:
-    return forest.predict(table.jobs, speed_rows(table, terms))
+def speed_correction(forest: Forest, table: Table, constants: Mapping[str, float]) -> Array:
+    return forest.predict(table.jobs, speed_rows(table, constants))
 
 
 def interval_level(nearness: Nearness, forest: Forest, table: Table) -> Index:
@@ -102,7 +117,7 @@ def forecast(bundle: Bundle, table: Table) -> Forecast:
     fitted, forests, on_cpu = bundle.fitted, bundle.forests, table.on_cpu
     share, interval, level = {}, {}, {}
     for name, coverage in bundle.coverage.items():
-        nearness = coverage.nearness(table.features)
+        nearness = coverage.nearness(covered_features(name, forests[name], table))
         # The trees saw only GPUs.
         share[name] = trust(nearness.distances, np.array(fitted.decay[name])) * ~on_cpu
         level[name] = nearness.level
@@ -127,7 +142,9 @@ def forecast(bundle: Bundle, table: Table) -> Forecast:
         speed_interval=interval["speed"],
         level=np.maximum(level["memory"], level["speed"]),
     )
-    result.scale_time(speed_correction(forests["speed"], table, terms) * share["speed"])
+    result.scale_time(
+        speed_correction(forests["speed"], table, fitted.time_constants) * share["speed"]
+    )
     result.learned = np.log(result.seconds / terms.sum(axis=1))
     return result
 

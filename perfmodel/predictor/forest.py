@@ -29,6 +29,10 @@ class Forest:
     def knows(self, jobs: Sequence[Job]) -> Mask:
         return np.array([self._group(job) in self.groups for job in jobs], dtype=np.bool_)
 
+    def of_a_cluster(self, jobs: Sequence[Job]) -> Mask:
+        """Whether each job names a cluster that has trees of its own."""
+        return np.array([self._group(job) != job.framework for job in jobs], dtype=np.bool_)
+
     def predict(self, jobs: Sequence[Job], rows: Array) -> Array:
         """Scores of the shape of `rows` without its last axis. The first axis is the jobs'."""
         scores = np.zeros(rows.shape[:-1])

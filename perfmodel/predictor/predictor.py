@@ -12,6 +12,7 @@ from perfmodel.predictor.bundle import Bundle
 from perfmodel.predictor.calibration.calibration_file import active_path, read_calibration
 from perfmodel.predictor.calibration.corrections import Calibration
 from perfmodel.predictor.forecast import Forecast, forecast, oom_probability
+from perfmodel.predictor.questions import answers_with, left_open
 from perfmodel.predictor.summary import summarise
 from perfmodel.predictor.table import Table, tabulate
 from perfmodel.spec.answer import Answer
@@ -20,6 +21,10 @@ from perfmodel.spec.draft import Resolved
 # Each setting that is not modelled widens the intervals by this much, in log space.
 _WIDENING = 0.1
 _MOST_WIDENINGS = 3
+_OTHER_FORMULAS = (
+    "The bundle in PERFMODEL_BUNDLE was fitted to another release's formulas, so its corrections "
+    "are a little off. Make it again with `perfmodel train`."
+)
 
 
 class Predictor:
@@ -37,6 +42,12 @@ class Predictor:
 
     def answers(self, resolved: Sequence[Resolved]) -> list[Answer]:
         """Answers without suggestions."""
+        items = [(item, left_open(item.job)) for item in resolved]
+        if any(questions for _, questions in items):
+            return answers_with(self._answers, items)
+        return self._answers(resolved)
+
+    def _answers(self, resolved: Sequence[Resolved]) -> list[Answer]:
         jobs = [item.job for item in resolved]
         result = self.forecast(tabulate(jobs))
         unmodelled = [len(item.unmodelled) for item in resolved]
@@ -79,10 +90,9 @@ def _bundle(folder: Path, stamp: object) -> Bundle:
 
 @lru_cache(maxsize=2)
 def _predictor(bundle: Bundle, path: Path | None, stamp: object) -> Predictor:
-    if path is None:
-        return Predictor(bundle)
-    calibration, notices = read_calibration(path, bundle)
-    return Predictor(bundle, calibration, notices)
+    calibration, notices = read_calibration(path, bundle) if path else (None, [])
+    outdated = [_OTHER_FORMULAS] * (bundle.formulas != bundles.FORMULAS)
+    return Predictor(bundle, calibration, [*outdated, *notices])
 
 
 def _widen(result: Forecast, counts: Sequence[int]) -> None:

@@ -5,22 +5,52 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from perfmodel.predictor.predictor import Predictor
 from perfmodel.spec.answer import Answer
 from perfmodel.spec.draft import Guess, OpenQuestion, Resolved
 from perfmodel.spec.errors import InvalidJob
 from perfmodel.spec.job import Job
 from perfmodel.spec.revision import revise
+from perfmodel.spec.settled import settled_of
+
+Answerer = Callable[[Sequence[Resolved]], list[Answer]]
+
+_FALLBACK = OpenQuestion(
+    "The hybrid layers are taken to run PyTorch's fallback. With flash-linear-attention or "
+    "mamba_ssm installed they need far less: set training.mixer_kernels to true or false.",
+    ({"training.mixer_kernels": True},),
+)
+_UNQUANTISED_EXPERTS = OpenQuestion(
+    "The experts are taken as quantised, but transformers 5 leaves them in 16 bits unless the "
+    "trainer sees to it (axolotl's quantize_moe_experts): set training.quantize_experts to true or "
+    "false.",
+    ({"training.quantize_experts": False},),
+)
+
+
+def left_open(job: Job) -> list[OpenQuestion]:
+    """What depends on the installed packages, and so on nothing that a job's files need say."""
+    model, training = job.model, job.training
+    if not (model.mixer or (model.experts and training.quantization in ("nf4", "int8"))):
+        return []
+    settled, questions = settled_of(job), []
+    habits = settled.habits
+    if model.mixer and training.mixer_kernels is None and not settled.mixer_kernels:
+        questions.append(_FALLBACK)
+    stacked = model.experts and habits.transformers_models and settled.grouped_experts
+    unsaid = training.quantization in ("nf4", "int8") and training.quantize_experts is None
+    if stacked and unsaid and not habits.fused_adapters:
+        questions.append(_UNQUANTISED_EXPERTS)
+    return questions
 
 
 def answer_with(
-    predictor: Predictor, resolved: Resolved, questions: Sequence[OpenQuestion]
+    answers_of: Answerer, resolved: Resolved, questions: Sequence[OpenQuestion]
 ) -> Answer:
-    return answers_with(predictor, [(resolved, questions)])[0]
+    return answers_with(answers_of, [(resolved, questions)])[0]
 
 
 def answers_with(
-    predictor: Predictor, items: Sequence[tuple[Resolved, Sequence[OpenQuestion]]]
+    answers_of: Answerer, items: Sequence[tuple[Resolved, Sequence[OpenQuestion]]]
 ) -> list[Answer]:
     variants, texts = [], []
     for resolved, questions in items:
@@ -34,7 +64,7 @@ def answers_with(
                     continue  # this job cannot be laid out that way
                 asked.append(question.text)
         texts.append(asked)
-    answers = iter(predictor.answers(variants))
+    answers = iter(answers_of(variants))
     return [
         _weighed(next(answers), [(text, next(answers)) for text in asked], questions)
         for (_, questions), asked in zip(items, texts, strict=True)

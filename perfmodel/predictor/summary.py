@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from perfmodel.physics.speed import TIME_TERMS
+from perfmodel.physics.speed import TIME_TERMS, WORK
 from perfmodel.predictor.coverage import LEVELS
 from perfmodel.predictor.forecast import VERDICTS, Forecast, verdicts
 from perfmodel.predictor.trees import Array
@@ -15,6 +15,7 @@ from perfmodel.spec.run import GIB
 
 _LOADING = "loading the model, and saving checkpoints"
 _EVALUATION = "evaluation and generation (give training.eval_batch to have evaluation modelled)"
+_PEAK, _TERA = WORK.index("peak_flops"), 1e12
 _HOST_TIGHT = 0.85  # of a node's RAM: the system and the data loaders need the rest
 _USUAL_HOST_GIB = 32.0  # below this, a job's need of RAM is not worth a line
 
@@ -41,15 +42,18 @@ def summarise(
         result.peaks.moment.tolist(),
         (np.exp(result.log_factors[:, :2]) / GIB).tolist(),
         times.tolist(),
-        (table.fastest / seconds).tolist(),
+        table.fastest.tolist(),
+        (table.fastest * table.work[:, _PEAK] / _TERA).tolist(),
         result.terms.tolist(),
         result.level.tolist(),
         calibrations,
+        table.parameters,
         strict=True,
     )
     answers = []
     for row in rows:
-        item, estimate, place, risk, kinds, capacity, peak, scales, step, mfu, terms, *rest = row
+        item, estimate, place, risk, kinds, capacity, peak, scales, step, *rest = row
+        fastest, teraflops, terms, level, calibration, counts = rest
         job, moment = item.job, estimate.moments[peak]
         breakdown = {name: size * scales[0] for name, size in moment.state.items() if size}
         for name, size in moment.batch.items():
@@ -68,12 +72,12 @@ def summarise(
             verdict, risk = _with_host(item, host_gib, verdict, risk, warnings, unchecked)
         samples = job.training.global_batch
         tokens = samples * tokens_per_sample(job)
-        value, shortest, longest = step
         answers.append(
             Answer(
                 bundle=bundle,
-                calibration=rest[1],
+                calibration=calibration,
                 job=job,
+                parameters=counts,
                 verdict=verdict,
                 oom_probability=risk,
                 memory=Memory(
@@ -86,15 +90,17 @@ def summarise(
                     host_gib=host_gib,
                 ),
                 throughput=Throughput(
-                    tokens_per_s=Range(tokens / value, tokens / longest, tokens / shortest),
-                    samples_per_s=Range(samples / value, samples / longest, samples / shortest),
-                    step_time_s=Range(value, shortest, longest),
-                    mfu=min(mfu, 1.0),
+                    tokens_per_s=_rate(tokens, step),
+                    samples_per_s=_rate(samples, step),
+                    step_time_s=Range(*step),
+                    mfu=min(fastest / step[0], 1.0),
+                    tokens_per_s_per_gpu=_rate(tokens / job.hardware.gpus, step),
+                    tflops_per_gpu=_rate(teraflops, step),
                     breakdown_s={
                         name: time for name, time in zip(TIME_TERMS, terms, strict=True) if time
                     },
                 ),
-                support=LEVELS[rest[0]],
+                support=LEVELS[level],
                 unchecked=unchecked,
                 assumptions=list(item.assumptions),
                 warnings=warnings,
@@ -102,6 +108,11 @@ def summarise(
             )
         )
     return answers
+
+
+def _rate(amount: float, seconds: Sequence[float]) -> Range:
+    value, shortest, longest = seconds
+    return Range(amount / value, amount / longest, amount / shortest)
 
 
 def _ranges(values: Array, interval: Array) -> Array:

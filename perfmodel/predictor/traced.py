@@ -14,7 +14,7 @@ from perfmodel.predictor.peaks import FACTORS, allocator_of, peaks_of
 from perfmodel.predictor.predictor import default_bundle
 from perfmodel.predictor.summary import summarise
 from perfmodel.predictor.table import tabulate
-from perfmodel.spec.answer import Answer, Suggestion
+from perfmodel.spec.answer import Answer, Parameters, Suggestion
 from perfmodel.spec.draft import Resolved
 from perfmodel.spec.gpus import gpu_of
 from perfmodel.spec.job import Job
@@ -85,6 +85,9 @@ def _answer(
     flops = trace.flops * scale * job.training.grad_accum * job.parallel.dp
     table = replace(
         tabulate([job]),
+        parameters=[
+            Parameters(total=trace.parameters, active=trace.parameters, trained=trace.trained)
+        ],
         estimates=[MemoryEstimate(moments, 0.0, (_churn(moments),))],
         state=np.array([[sum(moment.state.values()) for moment in moments]]),
         batch=np.array([[sum(moment.batch.values()) for moment in moments]]),

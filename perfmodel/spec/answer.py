@@ -21,6 +21,10 @@ class Range(Struct, frozen=True):
     high: float
 
 
+# A field that a later release added has a default, so that an earlier answer still decodes.
+_UNKNOWN = Range(0.0, 0.0, 0.0)
+
+
 class Memory(Struct, frozen=True, kw_only=True):
     """Memory of the fullest GPU. `breakdown_gib` adds up to `allocated_gib.value`."""
 
@@ -41,6 +45,16 @@ class Throughput(Struct, frozen=True, kw_only=True):
     step_time_s: Range
     mfu: float
     breakdown_s: dict[str, float]
+    tokens_per_s_per_gpu: Range = _UNKNOWN
+    tflops_per_gpu: Range = _UNKNOWN  # useful ones, as in `mfu`
+
+
+class Parameters(Struct, frozen=True, kw_only=True):
+    """Counts for the whole model, adapters included."""
+
+    total: int
+    active: int  # those that one token of text meets
+    trained: int
 
 
 class Suggestion(Struct, frozen=True, kw_only=True):
@@ -57,6 +71,7 @@ class Answer(Struct, frozen=True, kw_only=True):
     bundle: str
     calibration: str | None
     job: Job
+    parameters: Parameters = Parameters(total=0, active=0, trained=0)
     verdict: Verdict
     oom_probability: float
     memory: Memory

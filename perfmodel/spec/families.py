@@ -21,6 +21,7 @@ class Structure(Struct, frozen=True, kw_only=True, cache_hash=True):
     token_types: int = 0
     # A bias on the scores: one table of distances for each stack, or one for each layer's window.
     position_bias: Literal["none", "buckets", "window"] = "none"
+    numeric_mask: bool = False  # it is made in the weights' type, and so always stays saved
     inner_dropout: bool = False  # also inside the MLP, and after the last norm
     transforms_output: bool = False  # a linear map, an activation and a norm come before the head
 
@@ -53,7 +54,9 @@ STRUCTURES: dict[Family, Structure] = {
         position_bias="window",
     ),
 }
-TOWER = Structure(architecture="", causal=False)  # of a language model that reads images
+TOWER = Structure(
+    architecture="", causal=False, numeric_mask=True
+)  # of a language model that reads images
 
 
 def total_layers(model: Model) -> int:

@@ -90,6 +90,7 @@ class Habits(Struct, frozen=True, kw_only=True, cache_hash=True):
     syncs_by_tensor: bool = False
     stages_by_cost: bool = False  # the head counts when layers are dealt to pipeline stages
     sets_host_threads: bool = False  # an update on the host gets several, under torchrun too
+    wraps_adapters: bool = False  # FSDP1 makes a unit of each, as peft's policy has it
     ends_in_root: bool = True  # FSDP gathers the embeddings and the head as one unit
     sizes_buckets_to_model: bool = False  # DeepSpeed's "auto"
     static_graph: bool = False  # a compiler fuses the loss, plans memory and casts weights once
@@ -129,6 +130,7 @@ FRAMEWORKS: dict[Framework, Habits] = {
         copies_logits=True,
         sgd_momentum=False,
         unsharded_accumulation=True,
+        wraps_adapters=True,
         sizes_buckets_to_model=True,
     ),
     "pytorch": Habits(other_names="torch lightning pytorch-lightning timm", stops_early=True),

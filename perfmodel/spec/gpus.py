@@ -170,3 +170,11 @@ def gpu_of(hardware: Hardware) -> Gpu:
     if hardware.network_gbps is not None:  # given for a node, kept for a GPU
         changes["network_gbps"] = hardware.network_gbps * hardware.nodes / hardware.gpus
     return msgspec.structs.replace(gpu, **changes)
+
+
+@lru_cache(maxsize=4096)
+def reference_gpu(hardware: Hardware) -> Gpu:
+    """The catalogue's first card with this one's chip, as it is sold: the H100 for an H200."""
+    gpu = _base(hardware)
+    chip = gpu.architecture, gpu.tflops
+    return next((other for other in all_gpus() if (other.architecture, other.tflops) == chip), gpu)

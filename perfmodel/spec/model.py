@@ -47,6 +47,7 @@ class Vision(Struct, frozen=True, kw_only=True, cache_hash=True, omit_defaults=T
     bias: bool = True
     fused_qkv: bool = False
     layer_scale: bool = False  # each block's output is multiplied by a learned vector
+    joins_images: bool = False  # a batch's patches are one sequence, unless the kernel is flash
     window: OptionalWidth = 0  # patches within which most layers attend
     full_attention_layers: OptionalDepth = 0
     # From a token's patches to the language model's width. mlp: two layers of that width. merger:

@@ -16,6 +16,7 @@ SPLITS = ("dp", "tp", "pp", "chunks", "cp", "ep")
 LAYOUT = (*SPLITS, "zero", "micro_batch", "recompute")
 TRAINING = (
     *("seq_len", "micro_batch", "global_batch", "precision", "method", "recompute"),
+    "images",
     *SPLITS,
     "zero",
 )
@@ -26,6 +27,7 @@ _SUPPORT = {
     "near": "similar runs have been measured",
     "far": "no run like this one has been measured",
 }
+_THOUSANDS = ("", "K", "M", "B", "T")
 _SMALL_SHARE = 0.01  # parts below this are summed as "other"
 
 
@@ -119,6 +121,9 @@ def _facts(job: Job) -> dict[str, str]:
         "method": training.method,
         "precision": training.precision,
         "seq_len": f"{training.seq_len:,} tokens",
+        "images": f"{training.images:g} × {training.image_tokens:,} image tokens"
+        if training.images
+        else "",
         "micro_batch": f"micro-batch {training.micro_batch}",
         "grad_accum": f"accum {training.grad_accum}" if training.grad_accum > 1 else "",
         "global_batch": f"global batch {training.global_batch:,}",
@@ -187,6 +192,28 @@ def speed(answer: Answer) -> list[str]:
     throughput = answer.throughput
     step = step_time(throughput.step_time_s.value)
     return [rate_range(answer), step, f"MFU {throughput.mfu:.0%}"]
+
+
+def speed_per_gpu(answer: Answer) -> list[str]:
+    throughput = answer.throughput
+    flops = f"{figure(throughput.tflops_per_gpu.value)} TFLOP/s"
+    return [
+        f"{figure(speed_of(answer).value / answer.job.hardware.gpus)} {rate_unit(answer)}",
+        flops,
+    ]
+
+
+def size(count: int) -> str:
+    """As model cards write it: 124M, 8.03B."""
+    power = min(max(len(str(count)) - 1, 0) // 3, len(_THOUSANDS) - 1)
+    return f"{figure(count / 1000**power)}{_THOUSANDS[power]}" if power else str(count)
+
+
+def parameters(answer: Answer) -> list[str]:
+    counts = answer.parameters
+    others = {"active": counts.active, "trained": counts.trained}
+    differing = [f"{size(count)} {name}" for name, count in others.items() if count != counts.total]
+    return [f"{size(counts.total)} parameters", *differing]
 
 
 def time_parts(answer: Answer) -> list[str]:

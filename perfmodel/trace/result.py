@@ -49,6 +49,7 @@ class Trace(Struct, frozen=True, kw_only=True):
 
     peaks: dict[str, Peak]  # forward, backward, optimizer; and saved, the end of the forward pass
     work: dict[str, Work]  # forward, backward, optimizer
+    trained: int  # of the parameters
     parameters: int
     guessed_values: int  # times that the module read a tensor's value, which a fake one lacks
 

@@ -49,6 +49,7 @@ def trace_module(module: Any, example: Any, recipe: Recipe) -> Trace:
         peaks=counter.peaks(),
         work={phase: counter.work(phase) for phase in PHASES},
         parameters=sum(parameter.numel() for parameter in twin.parameters()),
+        trained=sum(p.numel() for p in twin.parameters() if p.requires_grad),
         guessed_values=counter.guessed_values,
     )
 

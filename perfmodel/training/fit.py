@@ -13,7 +13,12 @@ from perfmodel.predictor.boosting import fit_memory, fit_speed
 from perfmodel.predictor.bundle import QUANTITIES, Bundle, Fitted, Interval
 from perfmodel.predictor.coverage import LEVELS, PARTS, Coverage, Nearness, trust
 from perfmodel.predictor.features import FEATURES
-from perfmodel.predictor.forecast import interval_level, memory_correction, speed_correction
+from perfmodel.predictor.forecast import (
+    covered_features,
+    interval_level,
+    memory_correction,
+    speed_correction,
+)
 from perfmodel.predictor.forest import Forest, group_of
 from perfmodel.predictor.peaks import allocator_of, memory_error_scale_of, peaks_of
 from perfmodel.predictor.run_table import RunTable
@@ -114,27 +119,27 @@ def fit_models(run_table: RunTable, settings: Settings, constants: Fitted | None
         sources = [run.source for run in speed_runs.runs]
         time = fit_time(speed_runs.table.work, speed_runs.seconds, sources)
         allocator = fit_allocator(run_table.runs)
-    terms = step_terms(speed_runs.table.work, time)
     slack = memory_runs.allocator(allocator)
-    fitted = Fitted(
-        time_constants=time,
-        allocator_constants=allocator,
-        decay=_NO_DECAY,
-        intervals=dict.fromkeys(QUANTITIES, (UNKNOWN,) * len(LEVELS)),
-        cells={
-            quantity: _cells(runs.table.features)
-            for quantity, runs in (("memory", memory_runs), ("speed", speed_runs))
-        },
-    )
     speed = {
-        group: fit_speed(speed_runs.take(rows), terms[rows], settings.speed, settings.seed)
+        group: fit_speed(speed_runs.take(rows), time, settings.speed, settings.seed)
         for group, rows in _groups(speed_runs, by_cluster=True).items()
     }
     memory = {
         group: fit_memory(memory_runs.take(rows), slack[rows], settings.memory, settings.seed)
         for group, rows in _groups(memory_runs, by_cluster=False).items()
     }
-    return Bundle(fitted, {"speed": Forest(speed), "memory": Forest(memory)}, Trees())
+    forests = {"speed": Forest(speed), "memory": Forest(memory)}
+    fitted = Fitted(
+        time_constants=time,
+        allocator_constants=allocator,
+        decay=_NO_DECAY,
+        intervals=dict.fromkeys(QUANTITIES, (UNKNOWN,) * len(LEVELS)),
+        cells={
+            quantity: _cells(covered_features(quantity, forests[quantity], runs.table))
+            for quantity, runs in (("memory", memory_runs), ("speed", speed_runs))
+        },
+    )
+    return Bundle(fitted, forests, Trees())
 
 
 def held_out_folds(run_table: RunTable, settings: Settings, whole: Bundle) -> Iterator[HeldOutFold]:
@@ -195,7 +200,10 @@ def _groups(run_table: RunTable, by_cluster: bool) -> dict[str, Index]:
 def _predict_fold(model: Bundle, hold_out: str, held: RunTable) -> HeldOutFold:
     table, forests = held.table, model.forests
     terms = step_terms(table.work, model.fitted.time_constants)
-    nearness = {name: model.coverage[name].nearness(table.features) for name in QUANTITIES}
+    nearness = {
+        name: model.coverage[name].nearness(covered_features(name, forests[name], table))
+        for name in QUANTITIES
+    }
     return HeldOutFold(
         hold_out,
         held,
@@ -203,7 +211,9 @@ def _predict_fold(model: Bundle, hold_out: str, held: RunTable) -> HeldOutFold:
         held.allocator(model.fitted.allocator_constants),
         allocator_of(table, model.fitted.allocator_constants),
         {
-            "speed": speed_correction(forests["speed"], table, terms)[:, None],
+            "speed": speed_correction(forests["speed"], table, model.fitted.time_constants)[
+                :, None
+            ],
             "memory": memory_correction(forests["memory"], table),
         },
         nearness,

@@ -49,6 +49,7 @@ def notes(answer: Answer) -> list[Block]:
     defaults = listed(f"{match[1]} {match[2]}" for _, match in matches if match)
     assumed = [text for text, match in matches if not match] + [defaults] * bool(defaults)
     blocks: list[Block] = [
+        row("Model", listed(words.parameters(answer))),
         row("Job", listed(words.facts(answer.job, words.TRAINING))),
         row("Support", words.support(answer)),
     ]
@@ -91,8 +92,10 @@ def _host(answer: Answer) -> list[Block]:
 
 def _speed(answer: Answer) -> list[Block]:
     given = ", if it did fit" if answer.verdict == "oom" else ""
+    each = [row("", f"Each GPU: {listed(words.speed_per_gpu(answer))}")]
     return [
         row("Speed", listed(words.speed(answer)) + given),
+        *each * (answer.job.hardware.gpus > 1),
         row("", listed(words.time_parts(answer))),
     ]
 

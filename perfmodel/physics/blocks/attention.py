@@ -1,11 +1,13 @@
 """Attention with one key and value for each head or group of heads (Vaswani et al. 2017)."""
 
+from msgspec.structs import replace
+
 from perfmodel.physics.choices import Choices
 from perfmodel.physics.operators import kernels
 from perfmodel.physics.operators.attention_core import Heads, attention_core, heads_of
 from perfmodel.physics.operators.elementwise import norm, norm_output
 from perfmodel.physics.operators.linear import Matrix, column_parallel, fused, row_parallel
-from perfmodel.physics.operators.operator import Operator, Tensor
+from perfmodel.physics.operators.operator import Operator, Tensor, weights_of
 from perfmodel.physics.weights import tensor
 from perfmodel.spec.model import Model
 
@@ -32,11 +34,17 @@ def attend(model: Model, choices: Choices, heads: Heads, found: list[Operator]) 
     size = choices.compute
     if not (model.fused_qkv or choices.fused):
         found[-1].stream(kernels.SHARED_INPUT, size * model.hidden, 2)
-    if model.qk_norm:
-        normed = (heads.queries, heads.keys) if model.kv_projections else (heads.queries,)
-        found += [norm(model, choices, each, size, model.head_dim) for each in normed]
     for operator in found:
         operator.leads = True
+    learns = weights_of(found).learned > 0
+    norms = []
+    if model.qk_norm:
+        normed = (heads.queries, heads.keys) if model.kv_projections else (heads.queries,)
+        norms += [norm(model, choices, each, size, model.head_dim) for each in normed]
+    if choices.value_norm and model.kv_projections:
+        norms.append(norm(model, replace(choices, frozen=True), heads.values, size, scales=0))
+    for operator in norms:
+        operator.leads = not learns
 
     arranging = Operator()
     arranging.stream(kernels.COPY, size * heads.queries, 1 if choices.fused else 2)
@@ -61,4 +69,4 @@ def attend(model: Model, choices: Choices, heads: Heads, found: list[Operator]) 
         arranging.stream(kernels.GATED_ACTIVATION, size * heads.output)
         output = Tensor(size)
     out = Matrix("o", heads.output * choices.tp, model.hidden, model.out_bias)
-    return [*found, arranging, core, row_parallel(choices, out, output)]
+    return [*found, *norms, arranging, core, row_parallel(choices, out, output)]

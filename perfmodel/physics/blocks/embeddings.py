@@ -1,6 +1,6 @@
 """What comes before a text model's first layer. The first operator is the token table."""
 
-from perfmodel.physics.choices import BYTE, INDEX, Choices
+from perfmodel.physics.choices import BYTE, FP32, INDEX, Choices
 from perfmodel.physics.operators.elementwise import dropout, norm
 from perfmodel.physics.operators.operator import Operator
 from perfmodel.physics.weights import Weights, tensor
@@ -23,6 +23,11 @@ def operators(model: Model, choices: Choices) -> list[Operator]:
         table.weights = tensor(rows * width, frozen=True).plus(tensor(rows * width, frozen=False))
     table.gradients = table.weights.gradients(choices)  # dense, whichever rows were looked up
     table.saved = 3 * INDEX  # ids, labels, and shifted labels
+    if model.vision and choices.input_gradients and choices.frozen:
+        table.saved += choices.weight * width  # a leaf, from before the images take their places
+    # Every layer's own embedding is made and normed before the first layer runs.
+    own = choices.stream + FP32 * (1 + (not choices.frozen))
+    table.saved += own * model.layers * model.layer_embedding_width
     table.mask = BYTE * choices.dense_mask
     # Positions are added before a narrow table's norm, or else after its projection.
     positions = model.positions + structure.token_types

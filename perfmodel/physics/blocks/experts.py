@@ -4,7 +4,8 @@ the routed ones. Routing is taken to be even."""
 from msgspec.structs import replace
 
 from perfmodel.physics.blocks.mlp import feed_forward
-from perfmodel.physics.choices import FP32, INDEX, Choices
+from perfmodel.physics.choices import FP32, INDEX, Choices, frozen_choices
+from perfmodel.physics.operators.adapter import adapter_weights
 from perfmodel.physics.operators.dispatch import dispatch
 from perfmodel.physics.operators.elementwise import norm_output
 from perfmodel.physics.operators.kernels import ADD_PASSES, Kernel
@@ -53,7 +54,11 @@ def _shared(model: Model, choices: Choices) -> list[Operator]:
 
 def _router(model: Model, choices: Choices, given: Tensor, slots: float) -> Operator:
     plain = replace(choices, narrow=0.0, caches_narrow=False, quantization=None)
+    if choices.adapts_all and not choices.names_reach_experts:  # it is a bare parameter too
+        plain = frozen_choices(plain)
     router = linear(plain, Matrix("router", model.hidden, model.experts), given)
+    if choices.fp32_router and not choices.frozen:  # it multiplies a copy of its input
+        router.saved, router.saves_input = FP32 * model.hidden, False
     router.saved += FP32 * model.experts
     router.scale(1 / choices.sp).call(_ROUTER_CALLS)
     router.saved += 3 * INDEX * slots
@@ -66,10 +71,19 @@ def _routed(model: Model, choices: Choices) -> list[Operator]:
     inside = replace(choices, tp=choices.etp, sp=1, quantization=choices.expert_quantization)
     given = norm_output(model, choices)
     if stacked:
-        inside = replace(inside, merged=choices.merges_adapters, stacked=True)
+        inside = replace(inside, merged=choices.merges_adapters)
         given = Tensor(choices.compute)
+    if not choices.names_reach_experts:
+        inside = replace(inside, lora_roles=choices.lora_roles - {"gate", "up", "down"})
     one = replace(model, fused_gate_up=stacked)
     found = feed_forward(one, inside, model.expert_ffn, given, "experts")
+    if inside.merged and inside.lora_roles >= {"gate", "up"} and model.gated_mlp:
+        # In place of their two adapters, peft makes one of twice the rank.
+        second = adapter_weights(inside, model.hidden, 2 * model.expert_ffn / choices.etp)
+        found[0].weights = found[0].weights.plus(replace(second, tensors=0, learned_tensors=0))
+        found[0].gradients += second.gradients(choices)
+    if stacked and model.mlp_bias:  # each row is given its expert's bias, as a tensor of its own
+        found[-2].forward += found[0].product + choices.compute * model.hidden
     # Megatron's moe_act discards the activation's output, which the last matrix would save.
     found[-2].modules += ("activation",)
     found[-1].freed += (("activation", found[-1].saved),)
@@ -113,7 +127,12 @@ def _combine(model: Model, choices: Choices, slots: float, at_once: float) -> Op
     """The outputs are saved before and after they are put back in order, unless a fused activation
     has applied the routing weights, as Megatron's does."""
     outputs = output_size(choices, norm_output(model, choices).size) * model.hidden
-    if choices.fused and not choices.habits.transformers_models:
+    if choices.experts == "grouped" and choices.habits.transformers_models:
+        # Going back, the weighted sum makes a product for each of its factors, in their type.
+        weighted = FP32 * model.hidden if choices.fp32_routing else outputs
+        summed = outputs if choices.autocast else 0.0  # autocast's sum is in fp32, and is cast back
+        combine = Operator(saved=2 * outputs, forward=weighted, backward=2 * weighted + summed)
+    elif choices.fused:
         combine = Operator(forward=2 * outputs, backward=2 * outputs)
     else:
         combine = Operator(saved=2 * outputs, backward=outputs)

@@ -18,7 +18,7 @@ def operators(model: Model, choices: Choices) -> list[Operator]:
     gate, output = activation(replace(model, gated_mlp=True), choices, width, size)
     return [
         table,
-        linear(choices, Matrix(role, model.hidden, width), Tensor(size, is_saved=True)),
+        linear(choices, Matrix("", model.hidden, width), Tensor(size, is_saved=True)),
         norm(model, choices, width, size, scales=0),
         linear(choices, Matrix(role, model.hidden, width), stream),
         gate,

@@ -47,6 +47,6 @@ def _scan(model: Model, choices: Choices, width: float) -> Operator:
         scan.saved = (3 * FP32 + size * (size < FP32)) * states
         scan.saved += (2 * step + 2 * FP32 + size) * width
         scan.forward = FP32 * (states + 2 * width)
-        scan.backward = 3 * FP32 * states - size * states
+        scan.backward = 3 * FP32 * states
         mixing.add_loop(scan, 1, _CALLS_A_TOKEN, 2 * FP32 * states)
     return mixing.finish_scan(scan, choices, _FLOPS_A_STATE * states)

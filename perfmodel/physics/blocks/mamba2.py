@@ -41,6 +41,7 @@ def _scan(model: Model, choices: Choices, convolved: float) -> Operator:
         factor = size if choices.autocast else FP32
         scan.saved = FP32 * (values + keys + scores)
         scan.saved += factor * (4 * keys + 2 * scores + 3 * values + 2 * states)
+        scan.saved += 0.0 if choices.frozen else FP32 * values  # for the gradient of D
         scan.forward = FP32 * (2 * keys + 5 * values + 2 * states) + size * convolved
         scan.backward = FP32 * (2 * scores + keys + 2 * values)
         if choices.autocast:

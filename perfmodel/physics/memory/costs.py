@@ -12,6 +12,7 @@ from perfmodel.physics.stacks import Layer
 class LayerCost(NamedTuple):
     forward: tuple[Size, ...]  # the largest of these is live in a pass that saves nothing
     training: tuple[Size, ...] = ()  # and of these in a training pass, saved tensors included
+    rerunning: tuple[Size, ...] = ()  # and of these, if that pass is a recomputation
     saved: Size = NOTHING  # autocast's copies of the weights are the fixed part
     products: Size = NOTHING  # what is left when every other matrix product is kept
     checkpoint: Size = NOTHING  # the layer's input
@@ -26,24 +27,28 @@ def layer_cost(layer: Layer, piles: bool) -> LayerCost:
     model, choices, operators = layer.model, layer.choices, layer.operators
     tokens, pairs = layer.tokens, layer.tokens * layer.keys
     stream = choices.stream * model.hidden / choices.sp
-    saved, forward, training = _walk(operators, stream, tokens, pairs, piles)
+    saved, forward, saving, backward = _walk(operators, stream, tokens, pairs, piles)
+    given = Size(
+        pair=pairs * max([op.mask for op in operators]),
+        square=pairs * sum([op.given_bias for op in operators]),
+    )
     if not layer.backward:
-        return LayerCost(forward=forward)
+        return LayerCost(forward=tuple(size.plus(given) for size in forward))
     products = [op.product for op in operators if op.product]
     kept = sum(products[::2]) + sum([op.attended for op in operators])
     saves_input = norm_saves_input(model, choices) and not choices.structure.post_norm
+    # A recomputation starts when the last block's gradient has been split off the stream's.
+    waiting = Size(token=choices.compute * model.hidden / choices.sp * tokens)
     return LayerCost(
         saved=saved,
         products=Size(token=min((stream + kept) * tokens, saved.token)),
         checkpoint=Size(token=min(stream * tokens, saved.token)),
         unsaved_input=NOTHING if saves_input else Size(token=stream * tokens),
         unneeded_first=_unneeded_first(layer),
-        given=Size(
-            pair=pairs * max([op.mask for op in operators]),
-            square=pairs * sum([op.given_bias for op in operators]),
-        ),
+        given=given,
         forward=forward,
-        training=training,
+        training=largest([*saving, *backward]),
+        rerunning=largest([*(size.plus(waiting) for size in saving), *backward]),
     )
 
 
@@ -59,14 +64,15 @@ def kept_beside_modules(layer: Layer, saved: Size, modules: tuple[str, ...]) -> 
 
 def _walk(
     operators: list[Operator], stream: float, tokens: float, pairs: float, piles: bool
-) -> tuple[Size, tuple[Size, ...], tuple[Size, ...]]:
-    """Follow the live bytes through a layer's forward and backward pass.
+) -> tuple[Size, tuple[Size, ...], list[Size], list[Size]]:
+    """Follow the live bytes through a layer: all that it saves, and what is live at each operator
+    in a pass that saves nothing, in one that saves, and in the backward pass.
 
     `stream` is live throughout: the embeddings' output going forward, its gradient coming back.
     """
     saved = scores = bias = casts = 0.0
     piled = sum([op.gradients for op in operators]) * piles
-    inference, training = [], []
+    inference, saving, backward = [], [], []
     for op in operators:
         saved += op.saved
         scores += op.saved_scores
@@ -81,14 +87,14 @@ def _walk(
         inference.append(Size(fixed, live, (op.saved_scores + op.forward_scores) * pairs, squares))
         live = (saved + op.backward + stream) * tokens
         squares = (bias + op.backward_bias) * pairs
-        training.append(
+        backward.append(
             Size(fixed + gradients, live, (scores + op.backward_scores) * pairs, squares)
         )
         if op.forward > op.backward or op.forward_scores > op.backward_scores:
             live = (saved + op.forward + stream) * tokens
-            training.append(Size(fixed, live, (scores + op.forward_scores) * pairs, bias * pairs))
+            saving.append(Size(fixed, live, (scores + op.forward_scores) * pairs, bias * pairs))
     whole = Size(casts, saved * tokens, scores * pairs, bias * pairs)
-    return whole, largest(inference), largest(training)
+    return whole, largest(inference), saving, backward
 
 
 def _unneeded_first(layer: Layer) -> Size:

@@ -203,8 +203,8 @@ def backward_moments(step: Step) -> list[Formula]:
         return at_start + finished.gradients * held.gradient_growth, live
 
     moments = []
-    for cost, weights, before, rerun_input, finished in step.layers.places:
-        if not cost.training:
+    for _, weights, before, rerun_input, working, finished in step.layers.places:
+        if not working:
             continue
         gradients, live = after(finished)
         gathered = (
@@ -212,7 +212,7 @@ def backward_moments(step: Step) -> list[Formula]:
         )
         state = step.state(gradients, gathered, before.fixed, held.buffers_in_backward)
         live = live.plus(before.plus(rerun_input), step.on_gpu)
-        moments.append(Formula("backward", state, live, 0.0, cost.training))
+        moments.append(Formula("backward", state, live, 0.0, working))
 
     gradients, live = after(step.layers.finished)
     if rank.stage.first:  # a tied table's gradient is then added to the head's, out of place

@@ -29,6 +29,7 @@ class Place(NamedTuple):
     weights: float  # its own bytes
     before: Size  # kept by the earlier layers
     rerun_input: Size  # held beside what it saves, while it is recomputed
+    working: tuple[Size, ...]  # the largest of these is live in it
     finished: Finished
 
 
@@ -48,7 +49,6 @@ class _Group(NamedTuple):
     weights: Weights
     kept: Size  # by each layer
     once: Size  # more, or less, by the first of them
-    rerun_input: Size
 
 
 _Key = tuple[int, bool]  # the kind, and whether it is recomputed
@@ -80,13 +80,15 @@ def stage_layers_of(
     places = []
     for index in sorted({*firsts, *lasts}, reverse=True):
         group = groups[keys[index]]
+        # The first is taken as not rerun, so that recomputing never needs more.
+        rerun = index > 0 and keys[index][1] and recompute.part == "all"
         places.append(
             Place(
                 cost=group.cost,
                 weights=group.weights.gathered(choices),
                 before=_kept(groups, keys[:index]),
-                # Left out for the first, so that recomputing never needs more.
-                rerun_input=group.rerun_input if index else NOTHING,
+                rerun_input=group.cost.unsaved_input if rerun else NOTHING,
+                working=group.cost.rerunning if rerun else group.cost.training,
                 finished=_finished(groups, keys[index + 1 :], choices),
             )
         )
@@ -108,18 +110,20 @@ def _group(
     layer: Layer, weights: Weights, recompute: Recompute | None, frozen_input: bool, piles: bool
 ) -> _Group:
     cost = layer_cost(layer, piles)
-    kept, rerun_input = cost.saved, NOTHING
+    kept = cost.saved
     by_first = kept.plus(cost.unneeded_first, -1) if frozen_input else kept
+    if layer.choices.structure.numeric_mask:
+        by_first = by_first.plus(cost.given)
     if recompute:
         if recompute.part == "all":
-            kept, rerun_input = cost.checkpoint, cost.unsaved_input
+            kept = cost.checkpoint
         elif recompute.part == "ops":
             kept = cost.products
         else:
             kept = kept_beside_modules(layer, kept, recompute.modules)
         # Never more than without recomputation, though a mask kept for one layer can be.
         by_first = kept.plus(cost.given).at_most(by_first)
-    return _Group(cost, weights, kept, by_first.plus(kept, -1), rerun_input)
+    return _Group(cost, weights, kept, by_first.plus(kept, -1))
 
 
 def _kept(groups: dict[_Key, _Group], layers: list[_Key]) -> Size:

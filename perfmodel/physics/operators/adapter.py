@@ -47,7 +47,7 @@ def _merge(
 ) -> None:
     """B times A is added to a copy of the matrix, whose whole gradient is then needed."""
     size = choices.compute
-    operator.casts += size * inputs * outputs
+    operator.casts = size * inputs * outputs
     if not given.is_saved:
         operator.saved += size * inputs
     operator.saves_input = True

@@ -52,8 +52,10 @@ def heads_of(model: Model, choices: Choices, cross: bool = False) -> Heads:
 def attention_core(model: Model, choices: Choices, heads: Heads) -> tuple[Operator, Tensor]:
     kernel, size = _kernel(model, choices, heads), choices.compute
     if kernel == "eager":
-        unfused = FP32 if choices.fp32_softmax else choices.widened(size)
-        core = _written_out(model, choices, heads, size, size if choices.fused_softmax else unfused)
+        softmax = FP32 if choices.fp32_softmax else choices.widened(size)
+        if choices.fused_softmax or choices.attention_sinks:
+            softmax = size
+        core = _written_out(model, choices, heads, size, softmax)
     elif kernel == "math":
         size = FP32
         core = _written_out(model, choices, heads, size, size)
@@ -113,7 +115,9 @@ def _fused(choices: Choices, heads: Heads) -> Operator:
     if choices.context == "all-to-all":  # the output is saved by heads, and by tokens
         core.saved += size * heads.output
     if not heads.biased:
-        core.saved_scores = size * heads.masked  # each layer turns the boolean mask into numbers
+        # Each layer turns a boolean mask into numbers. One of numbers is cast by autocast.
+        copies_mask = not choices.structure.numeric_mask or choices.weight > size
+        core.saved_scores = size * (heads.masked and copies_mask)
         return core
     bias = size * heads.number * heads.key_tokens
     if heads.masked:
@@ -142,7 +146,7 @@ def _written_out(model: Model, choices: Choices, heads: Heads, size: int, softma
         forward=size * heads.output,
         backward=size * heads.output,
         saved_scores=scores * pairs,
-        forward_scores=size * pairs,
+        forward_scores=size * pairs * (3 if choices.attention_sinks else 1),
         backward_scores=backward * pairs,
     )
     # transformers returns the weights after dropout, in the fp32 that autocast gave the softmax.
@@ -176,7 +180,7 @@ def _add_arguments(core: Operator, choices: Choices, heads: Heads) -> None:
     ):
         core.mask = choices.weight
     elif heads.masked:
-        core.mask = BYTE
+        core.mask = choices.weight if choices.structure.numeric_mask else BYTE
 
 
 def _context_traffic(choices: Choices, heads: Heads) -> tuple[Collective, ...]:

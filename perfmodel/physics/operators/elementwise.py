@@ -84,8 +84,8 @@ def _activation_memory(
         own, temporaries = 3 * output + size, 3 * output
     elif model.activation == "quick-gelu":  # x times a sigmoid
         own = 2 * size
-    elif choices.clamps_gate:  # gpt-oss saves both halves before and after the clamp
-        own = 4 * size
+    elif choices.clamps_gate:  # gpt-oss saves both halves before and after the clamp, and a sigmoid
+        own = 5 * size
     elif model.activation == "squared-relu":
         output = choices.widened(size)
         own, temporaries = size + output * (output > size), 4 * output

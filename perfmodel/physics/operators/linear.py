@@ -155,6 +155,8 @@ def _unpack(operator: Operator, choices: Choices, matrix: Matrix) -> None:
         packing = packing._replace(**_UNPACKED_IN_PYTHON)  # type: ignore[arg-type]
     operator.weights = Weights(quantised=count, packed=count * packing.size, tensors=1)
     operator.scratch = count * (packing.scratch or choices.compute)
+    if choices.merged:  # a bare parameter is unpacked as it is read, and the product saves that
+        operator.casts, operator.scratch = operator.scratch, 0.0
     operator.forward_work.dequantised = operator.backward_work.dequantised = count * packing.moved
     operator.call(packing.calls)
     both = choices.compute * (matrix.inputs + matrix.outputs)

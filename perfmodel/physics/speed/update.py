@@ -27,7 +27,7 @@ _SHARD_COPIES = {"fsdp1": (0, 4), "fsdp2": (2, 3), "deepspeed": (2, 6)}
 
 # Host calls for each pass: FSDP's hooks are per layer, and DeepSpeed's per parameter tensor.
 _FSDP_UNIT_CALLS = {"fsdp1": 100, "fsdp2": 50}
-_FSDP_TENSOR_CALLS = 10
+_FSDP_TENSOR_CALLS = {"fsdp1": 2, "fsdp2": 10}  # a view and an attribute, or a DTensor
 _ZERO3_TENSOR_CALLS = 35
 _GRADIENT_HOOK_CALLS = 10
 _COLLECTIVE_LAYER_CALLS = 8
@@ -90,10 +90,11 @@ def hook_calls(job: Job, choices: Choices, held: Held) -> float:
         return calls + gathers + _GRADIENT_HOOK_CALLS * whole.learned_tensors
     if replicas_of(job) == 1 or choices.habits.static_graph:
         return calls
-    # FSDP1 wraps each adapter by itself, as one flat parameter cannot be partly frozen.
-    adapters = whole.learned_tensors * (parallel.engine == "fsdp1" and choices.lora_rank > 0)
-    units = (held.layers + adapters) * _FSDP_UNIT_CALLS.get(parallel.engine, 0)
-    return calls + (units + _FSDP_TENSOR_CALLS * whole.tensors) * passes
+    wrapped = parallel.engine == "fsdp1" and choices.lora_rank > 0 and choices.habits.wraps_adapters
+    unit, tensor = (each.get(parallel.engine, 0) for each in (_FSDP_UNIT_CALLS, _FSDP_TENSOR_CALLS))
+    # A layer's unit is outside its checkpoint, so only the adapters' units are run again.
+    outside = (held.layers * unit + whole.tensors * tensor) * (choices.forward_passes + 1)
+    return calls + outside + whole.learned_tensors * wrapped * unit * passes
 
 
 def copied_bytes(job: Job, choices: Choices, held: Held) -> float:

@@ -114,6 +114,7 @@ def _pixtral(outer: ModelKeys, tower: ModelKeys) -> Tower:
     usual = {"hidden_size": 1024, "num_hidden_layers": 24, "num_attention_heads": 16}
     found = _sizes(tower.over({**usual, "patch_size": 16}), "gelu")
     found |= {"merge": 1, "rotary": True, "gated_mlp": True, "norm": "rms", "bias": False}
+    found["joins_images"] = True
     if outer.text("model_type") == "mistral3":
         found |= {
             "merge": outer.size("spatial_merge_size", default=2) ** 2,

@@ -49,6 +49,8 @@ def _run(row: Row) -> Run:
         assumed += ["model.layers", "model.hidden", "model.experts"]
         set_aside = all_aside("the source does not give this model's shape")
     parallel: Fields = {"zero": 3, "engine": "fsdp1"} if gpus > 1 else {}
+    if model in (_MIXTRAL, ibm_models.GRANITE_3B_MOE, ibm_models.GRANITE_7B_MOE):
+        training["grouped_experts"] = False  # transformers 4 loops over them
     if "scattermoe" in config:
         training["grouped_experts"] = True
         parallel["ep"] = config.partition("-ep")[2].partition("-")[0]

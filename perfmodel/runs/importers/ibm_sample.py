@@ -55,6 +55,8 @@ def _run(row: Row) -> Run:
         bigcode = model is ibm_models.GRANITE_13B
         training |= _ADAPTERS | {"lora_targets": ["q", "k", "v", "o", "down"] if bigcode else "qv"}
         assumed.append("training.lora_dropout")
+    if model is ibm_models.GRANITE_3B_MOE or "Mixtral" in model:
+        training["grouped_experts"] = False  # transformers 4 loops over them
     if model is ibm_models.GRANITE_13B:
         assumed += ["model.layers", "model.hidden", "model.ffn"]
     job = {

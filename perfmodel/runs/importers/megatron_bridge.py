@@ -21,7 +21,7 @@ _MODELS = {
 }
 _GPUS_PER_NODE = {"H100": 8, "B200": 8, "B300": 8, "GB200": 4, "GB300": 4}
 _BY_TENSOR: Fields = {"precision": "fp8", "fp8_scaling": "tensor"}
-_BY_BLOCK: Fields = {"precision": "fp8", "fp8_scaling": "block"}
+_BY_BLOCK: Fields = {"precision": "mxfp8"}
 _PRECISIONS: dict[str, Fields] = {
     "BF16": {"precision": "bf16-master"},
     "FP8": _BY_TENSOR,
