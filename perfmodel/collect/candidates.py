@@ -9,6 +9,7 @@ from perfmodel.collect.shrink import reshaped, with_layers
 from perfmodel.layouts.space import Change
 from perfmodel.spec.errors import InvalidJob
 from perfmodel.spec.fields import FIELDS
+from perfmodel.spec.frameworks import FRAMEWORKS
 from perfmodel.spec.gpus import gpu_of
 from perfmodel.spec.job import Job
 from perfmodel.spec.model import IMAGE_FAMILIES
@@ -105,7 +106,7 @@ def _axes(job: Job) -> Iterator[tuple[str, Sequence[Any]]]:
         longest = max(model.positions or lengths[-1], training.seq_len)
         shortest = min(_SHORTEST, training.seq_len)
         yield "training.seq_len", [size for size in lengths if shortest <= size <= longest]
-    selective = ["selective"] * (job.framework != "transformers")
+    selective = ["selective"] * (not FRAMEWORKS[job.framework].transformers_models)
     yield "training.recompute", [training.recompute, "none", "full", *selective]
     yield "hardware.gpus", _even_shares(job.hardware.gpus)
     yield "model.layers", [model.layers, model.layers, -(-model.layers // 2), -(-model.layers // 4)]
@@ -118,7 +119,7 @@ def _axes(job: Job) -> Iterator[tuple[str, Sequence[Any]]]:
 
 
 def _layout(job: Job, gpus: int, draw: random.Random) -> Iterator[tuple[str, Any]]:
-    splits = job.framework != "transformers"
+    splits = not FRAMEWORKS[job.framework].transformers_models
     tp = (
         draw.choice(_even_shares(min(gpus, job.hardware.gpus // job.hardware.nodes)))
         if splits

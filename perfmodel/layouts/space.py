@@ -27,6 +27,7 @@ RECOMPUTES = ("none", "selective", "full")
 _LACKS = {
     "composer": ("parallel.pp", "parallel.cp", "parallel.ep"),
     "oneflow": ("parallel.cp", "parallel.ep", "parallel.chunks", "parallel.sp"),
+    "unsloth": ("parallel.tp", "parallel.pp", "parallel.cp", "parallel.ep"),
 }
 _ALWAYS_SP = ("torchtitan", "torchtune")  # their tensor-parallel plans split the sequence too
 _DECODERS = ("llama", "gpt")

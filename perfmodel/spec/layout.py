@@ -104,6 +104,9 @@ def engine_accepts(job: Job) -> bool:
     weights_sharded = engine.startswith("fsdp") or parallel.zero == 3
     if training.quantization not in (None, "nf4") and weights_sharded and replicas > 1:
         return False  # only 4-bit bitsandbytes weights can be stored as floats, and so be sharded
+    mixer = job.model.mixer
+    if mixer and mixer.heads > 1 and mixer.groups % parallel.tp:
+        return False  # a rank needs whole groups of a mixer's heads
     if training.optimizer.endswith("8bit") and "optimizer" in training.offload:
         return False  # its kernels run on the GPU alone
     if training.optimizer.endswith("8bit") and engine == "fsdp2" and replicas > 1:

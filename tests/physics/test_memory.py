@@ -157,7 +157,7 @@ NEEDS_MORE = [
     (LORA, DPO),
     (LORA | CHECKPOINTED, {"training.eval_batch": 8}),
     (LORA | {"training.micro_batch": 2}, {"training.mean_seq_len": 1000}),  # a padding mask
-    (LORA | MIXTRAL, {"training.grouped_experts": True}),
+    (LORA | MIXTRAL | {"training.grouped_experts": False}, {"training.grouped_experts": True}),
     (FSDP, {"parallel.shard_group": 2}),
     (FSDP | SHORT | {"training.optimizer": "sgd"}, {"parallel.reduce_dtype": "fp32"}),
     (PIPELINE, {"parallel.chunks": 2}),

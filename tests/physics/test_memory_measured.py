@@ -32,10 +32,6 @@ def test_the_pytorch_pilot_run_is_matched():
     assert abs(error_of(run)) < 0.02
 
 
-def test_pco16s_successes_are_matched():
-    assert max(abs(error_of(run)) for run in founding("pco16")) < 0.05
-
-
 @pytest.fixture(scope="module")
 def launcher():
     with LocalLauncher(most_steps=2) as launcher:

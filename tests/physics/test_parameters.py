@@ -30,8 +30,9 @@ def test_mixtures_have_their_published_sizes(name, total, active):
 
 
 def test_text_does_not_meet_a_vision_tower():
-    job = job_of("gemma-3-4b")
-    assert job_weights(job).idle == job.model.extra_parameters > 0
+    weights = job_weights(job_of("gemma-3-4b"))
+    assert weights.total == pytest.approx(4.30e9, rel=0.002)
+    assert weights.total - weights.idle == pytest.approx(3.88e9, rel=0.002)
 
 
 def test_layers_come_in_order():
@@ -43,5 +44,5 @@ def test_layers_come_in_order():
 
 
 def test_adapters_on_the_mlp_cover_every_expert():
-    job = job_of("mixtral-8x7b", lora_rank=4, lora_targets=["up"])
+    job = job_of("mixtral-8x7b", lora_rank=4, lora_targets=["up"], grouped_experts=False)
     assert job_weights(job).adapters == 32 * 8 * 4 * (4096 + 14336)

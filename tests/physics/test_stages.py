@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from perfmodel.physics.choices import Batch, choices_of
 from perfmodel.physics.stacks import stacks_of
-from perfmodel.physics.stages import deal_layers, split_layers, stage_layers
+from perfmodel.physics.stages import split_layers, stage_layers, stage_orders
 from perfmodel.spec.resolve import resolve
 
 
@@ -27,6 +27,7 @@ def job_of(model, framework="megatron", **parallel):
         ("llama-3-8b", {"pp": 3}, (11, 11, 10)),
         ("deepseek-v3", {"pp": 4, "last_stage_layers": 13}, (16, 16, 16, 13)),
         ("llama-3-8b", {"pp": 4, "first_stage_layers": 7, "last_stage_layers": 5}, (7, 10, 10, 5)),
+        ("llama-3-8b", {"pp": 2, "chunks": 2, "stage_layers": [7, 9, 10, 6]}, (17, 15)),
         ("t5-small", {"pp": 2}, (6, 6)),
     ],
 )
@@ -49,8 +50,7 @@ def test_nanotron_counts_the_head_when_it_balances_stages(model, layers):
 
 def stage_kinds(job):
     """How many layers of each of two kinds every stage holds."""
-    order = stacks_of(job.model, choices_of(job, Batch())).order
-    held = deal_layers(order, stage_layers(job), job.parallel.chunks)
+    held = stage_orders(job, stacks_of(job.model, choices_of(job, Batch())))
     return tuple((layers.count(0), layers.count(1)) for layers in held)
 
 
@@ -58,6 +58,16 @@ def test_leading_dense_layers_go_to_the_first_chunks():
     assert stage_kinds(job_of("deepseek-v3", pp=2)) == ((3, 28), (0, 30))
     shape = {"name": "mixtral-8x7b", "dense_layers": 12}
     assert stage_kinds(job_of(shape, pp=2, chunks=2)) == ((8, 8), (4, 12))
+
+
+def test_listed_chunks_go_to_the_ranks_in_turn():
+    job = job_of("deepseek-v3", pp=2, chunks=2, stage_layers=[1, 20, 20, 20])
+    assert stage_kinds(job) == ((1, 20), (2, 38))
+
+
+def test_under_dualpipe_a_rank_also_holds_the_opposite_stage():
+    job = job_of("deepseek-v3", pp=4, schedule="dualpipe")
+    assert stage_kinds(job) == ((3, 28), (0, 30), (0, 30), (3, 28))
 
 
 def test_interleaved_dense_layers_are_on_every_stage():

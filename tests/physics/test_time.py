@@ -243,9 +243,14 @@ def test_a_token_pays_only_for_its_own_experts():
 
 
 def test_a_loop_over_many_experts_is_bound_by_the_host():
-    looped = {"model": "qwen3-30b-a3b", "micro_batch": 1, "grad_accum": 16}
+    looped = {
+        "model": "qwen3-30b-a3b",
+        "micro_batch": 1,
+        "grad_accum": 16,
+        "grouped_experts": False,
+    }
     assert term("waiting for the host", **looped) > seconds(**looped) / 2
-    assert seconds(**looped, grouped_experts=True) < seconds(**looped) / 3
+    assert seconds(**looped | {"grouped_experts": None}) < seconds(**looped) / 3
 
 
 def test_an_odd_vocabulary_slows_the_head_unless_it_is_padded():

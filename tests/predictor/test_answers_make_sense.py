@@ -1,13 +1,15 @@
 """Properties of the whole predictor, trees included."""
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
 
 from perfmodel import predict_many
 from perfmodel.physics.speed import model_flops, peak_flops
+from perfmodel.spec.gpus import gpu_of
 from perfmodel.spec.resolve import resolve
 from perfmodel.spec.revision import revise
-from tests.jobs import jobs
+from tests.jobs import is_lengthened_by_recomputing, is_rearranged_by_depth, jobs
 
 ROUNDING = 1 - 1e-9
 VERDICTS = ("fits", "tight", "oom")
@@ -33,17 +35,19 @@ def test_more_batch_length_or_depth_never_needs_less(job):
     batch = {"training.micro_batch": training.micro_batch + 1}
     assert_needs_no_less(revise(job, batch | {"training.grad_accum": training.grad_accum}), job)
     assert_needs_no_less(revise(job, {"training.seq_len": training.seq_len + 64}), job)
-    assert_needs_no_less(revise(job, {"model.layers": job.model.layers + 1}), job)
+    if not is_rearranged_by_depth(job):
+        assert_needs_no_less(revise(job, {"model.layers": job.model.layers + 1}), job)
 
 
 @settings(max_examples=200)
 @given(jobs())
 def test_recomputation_never_needs_more(job):
+    assume(not is_lengthened_by_recomputing(job))
     none, selective, full = (
         revise(job, {"training.recompute": mode}) for mode in ("none", "selective", "full")
     )
     assert_needs_no_less(none, selective)
-    assert_needs_no_less(selective, full)
+    assert_needs_no_less(none if job.model.pattern else selective, full)
 
 
 @settings(max_examples=200)
@@ -63,6 +67,29 @@ def test_an_answer_hangs_together(job):
         assert answer.oom_probability <= 0.05
     if answer.verdict == "oom":
         assert answer.oom_probability >= 0.9
+
+
+def assert_is_no_slower(faster, slower):
+    better, worse = predict_many([faster, slower])
+    assert better.throughput.step_time_s.value * ROUNDING <= worse.throughput.step_time_s.value
+
+
+@settings(max_examples=200)
+@given(jobs(), st.sampled_from(["link_gbs", "network_gbps", "tflops", "bandwidth_gbs"]))
+def test_a_higher_rate_is_never_slower(job, rate):
+    own = getattr(gpu_of(job.hardware), rate)
+    slow, usual, fast = (revise(job, {f"hardware.{rate}": own * times}) for times in (0.5, 1, 4))
+    assert_is_no_slower(usual, slow)
+    assert_is_no_slower(fast, usual)
+
+
+BETTER_CARDS = [("H200", "H100"), ("H100", "H800"), ("A100-80GB", "A100-40GB"), ("B300", "B200")]
+
+
+@settings(max_examples=200)
+@given(jobs(), st.sampled_from(BETTER_CARDS))
+def test_a_better_card_with_the_same_chip_is_never_slower(job, cards):
+    assert_is_no_slower(*(revise(job, {"hardware.gpu": card}) for card in cards))
 
 
 @given(jobs())
@@ -103,6 +130,15 @@ BASE = {
         {"training.method": "qlora"},
         {"training.objective": "dpo"},
         {"training.offload": ["optimizer"]},
+        {"training.optimizer": "muon"},
+        {"training.optimizer": "adamw-4bit"},
+        {"training.precision": "mxfp8"},
+        {"training.precision": "nvfp4"},
+        {"training.quantization": "mxfp4"},
+        {"training.frozen_layers": 16},
+        {"training.recompute_modules": ["activation"]},
+        {"parallel.schedule": "dualpipe"},
+        {"parallel.stage_layers": [6, 9, 9, 8]},
     ],
     ids=str,
 )

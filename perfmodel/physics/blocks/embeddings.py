@@ -23,7 +23,7 @@ def operators(model: Model, choices: Choices) -> list[Operator]:
         table.weights = tensor(rows * width, frozen=True).plus(tensor(rows * width, frozen=False))
     table.gradients = table.weights.gradients(choices)  # dense, whichever rows were looked up
     table.saved = 3 * INDEX  # ids, labels, and shifted labels
-    if model.vision and choices.input_gradients and choices.frozen:
+    if model.vision and _has_gradient(choices):
         table.saved += choices.weight * width  # a leaf, from before the images take their places
     # Every layer's own embedding is made and normed before the first layer runs.
     own = choices.stream + FP32 * (1 + (not choices.frozen))
@@ -48,13 +48,14 @@ def after_embedding(model: Model, choices: Choices, others: float, width: int) -
     if structure.embedding_norm:
         found.append(norm(model, choices, part, size, width))
     found += dropout(model, choices, part, size)
-    if (
-        choices.frozen
-        and choices.input_gradients
-        and not (structure.reads_images or structure.causal)
-    ):
+    if _has_gradient(choices) and not (structure.reads_images or structure.causal):
         first.saved = choices.weight * part
     elif choices.frozen:
         for operator in found:
             operator.saved = operator.for_input = 0.0
     return found
+
+
+def _has_gradient(choices: Choices) -> bool:
+    """Whether frozen embeddings keep tensors on the GPU for the sake of the checkpoints."""
+    return choices.frozen and choices.input_gradients and not choices.offloads_activations

@@ -84,9 +84,8 @@ def rank_formulas(rank: Rank) -> RankFormulas:
     head, loss = rank.stacks.exit[-2:] if stage.last else (_NO_LOSS, _NO_LOSS)
     entry = sum([op.saved for op in rank.stacks.entry]) * stage.first * stage.in_flight
     other_losses = (stage.losses_in_flight - 1) * loss.saved
-    # The end stages are sent the batch. Checkpoints keep each micro-batch's mask as an argument.
-    masks = rank.stacks.entry[0].mask * (stage.first or stage.last)
-    masks *= stage.in_flight if job.training.recompute != "none" else 1
+    # The end stages are sent the batch, whose mask a checkpoint keeps until the backward pass.
+    masks = rank.stacks.entry[0].mask * (stage.first or stage.last) * stage.in_flight
     step = Step(
         rank=rank,
         held=held,

@@ -33,7 +33,7 @@ def micro_batches_in_flight(job: Job, index: int) -> float:
     if parallel.schedule == "zero-bubble":  # ZB-H1 evens the stages up (Qi et al. 2023)
         return min(parallel.pp, micro_batches)
     if parallel.schedule == "dualpipe":  # one more than the stages, over the rank's two of them
-        return min(parallel.pp + 1, micro_batches) / 2
+        return max(min(parallel.pp + 1, micro_batches) / 2, 1)
     later = parallel.pp - 1 - index
     if FRAMEWORKS[job.framework].static_graph:  # OneFlow's pipeline_buffer_pass.cpp
         return 2 * parallel.pp if later and micro_batches > 1 else 1

@@ -80,8 +80,9 @@ def stage_layers_of(
     places = []
     for index in sorted({*firsts, *lasts}, reverse=True):
         group = groups[keys[index]]
-        # The first is taken as not rerun, so that recomputing never needs more.
-        rerun = index > 0 and keys[index][1] and recompute.part == "all"
+        rerun = keys[index][1] and recompute.part == "all" and not choices.offloads_activations
+        # Only where the earlier layers' savings pay for it, so that recomputing never needs more.
+        rerun = rerun and _savings(groups, keys[:index]) >= 2 * group.cost.checkpoint.token
         places.append(
             Place(
                 cost=group.cost,
@@ -131,6 +132,14 @@ def _kept(groups: dict[_Key, _Group], layers: list[_Key]) -> Size:
     for key, count in Counter(layers).items():
         kept = kept.plus(groups[key].kept, count).plus(groups[key].once)
     return kept
+
+
+def _savings(groups: dict[_Key, _Group], layers: list[_Key]) -> float:
+    """Bytes a token that recomputation saves in these layers, beyond what a first one never kept."""
+    costs = [
+        (groups[key].cost, groups[key].kept, n) for key, n in Counter(layers).items() if key[1]
+    ]
+    return sum(n * (c.saved.token - kept.token) - c.unneeded_first.token for c, kept, n in costs)
 
 
 def _finished(groups: dict[_Key, _Group], layers: list[_Key], choices: Choices) -> Finished:

@@ -60,7 +60,16 @@ def optimizer_work(job: Job, choices: Choices, held: Held) -> tuple[float, float
         return 0.0, 0.0
     moved, calls = update_cost(job, choices)
     moved += _DOUBLE_NORM_PASSES * FP32 * (job.parallel.engine == "deepspeed")
-    return updated_parameters(job, choices, held) * moved, held.whole.learned_tensors * calls
+    tensors = held.whole.learned_tensors
+    if job.parallel.engine == "fsdp1" and not _wraps_adapters(job, choices):
+        tensors /= shards_of(job)  # a rank's part of a flat parameter holds only a few of them
+    return updated_parameters(job, choices, held) * moved, tensors * calls
+
+
+def _wraps_adapters(job: Job, choices: Choices) -> bool:
+    return (
+        job.parallel.engine == "fsdp1" and choices.lora_rank > 0 and choices.habits.wraps_adapters
+    )
 
 
 def optimizer_flops(job: Job, choices: Choices, held: Held) -> float:
@@ -90,11 +99,10 @@ def hook_calls(job: Job, choices: Choices, held: Held) -> float:
         return calls + gathers + _GRADIENT_HOOK_CALLS * whole.learned_tensors
     if replicas_of(job) == 1 or choices.habits.static_graph:
         return calls
-    wrapped = parallel.engine == "fsdp1" and choices.lora_rank > 0 and choices.habits.wraps_adapters
     unit, tensor = (each.get(parallel.engine, 0) for each in (_FSDP_UNIT_CALLS, _FSDP_TENSOR_CALLS))
     # A layer's unit is outside its checkpoint, so only the adapters' units are run again.
     outside = (held.layers * unit + whole.tensors * tensor) * (choices.forward_passes + 1)
-    return calls + outside + whole.learned_tensors * wrapped * unit * passes
+    return calls + outside + whole.learned_tensors * _wraps_adapters(job, choices) * unit * passes
 
 
 def copied_bytes(job: Job, choices: Choices, held: Held) -> float:
