@@ -74,8 +74,14 @@ def is_rearranged_by_depth(job):
 
 
 def is_lengthened_by_recomputing(job):
-    """transformers' checkpoints send a gradient through first layers that would have had none."""
+    """transformers' checkpoints send a gradient through a start that would have had none."""
     training = job.training
     unadapted = job.model.pattern and training.lora_targets not in (None, "all-linear")
-    idle = training.frozen_layers or unadapted or (training.images and not training.train_vision)
+    embeds = training.lora_rank and (training.images or job.model.family in ("bert", "t5"))
+    idle = (
+        training.frozen_layers
+        or unadapted
+        or embeds
+        or (training.images and not training.train_vision)
+    )
     return idle and FRAMEWORKS[job.framework].transformers_models

@@ -23,7 +23,7 @@ def operators(model: Model, choices: Choices) -> list[Operator]:
         table.weights = tensor(rows * width, frozen=True).plus(tensor(rows * width, frozen=False))
     table.gradients = table.weights.gradients(choices)  # dense, whichever rows were looked up
     table.saved = 3 * INDEX  # ids, labels, and shifted labels
-    if model.vision and _has_gradient(choices):
+    if choices.batch.patches and _has_gradient(choices):
         table.saved += choices.weight * width  # a leaf, from before the images take their places
     # Every layer's own embedding is made and normed before the first layer runs.
     own = choices.stream + FP32 * (1 + (not choices.frozen))
