@@ -15,8 +15,9 @@ _LONGEST_NAME = 200
 
 # Words of a name that leave the shape alone: how it was tuned, and how its weights are stored.
 _SAME_SHAPE = re.compile(
-    r"(?<![^-])(meta|instruct|chat|it|pt|hf|thinking|think|deduped|sft|dpo|unsloth|bnb|[48]-?bit"
-    r"|gptq|awq|nf4|int[48]|fp8|fp16|bf16|fp32|mxfp4|nvfp4|dequantized|linearized)(?![^-])"
+    r"(?<![^-])(meta|nvidia|ai21|instruct|chat|it|pt|pretrained|hf|thinking|think|deduped|sft|dpo"
+    r"|unsloth|bnb|[248]-?bit|gptq|awq|aqlm|1x16"
+    r"|nf4|int[48]|fp8|fp16|bf16|fp32|mxfp4|nvfp4|dequantized|linearized)(?![^-])"
 )
 _BASE = re.compile(r"[-_ ]base(?![^-_ ])", re.IGNORECASE)
 _LOOSE_DASH = re.compile(r"(?<!\d)-|-(?!\d)")
@@ -26,6 +27,11 @@ _MOST_POINTS = 4
 # What the formulas leave out of some models, by the word that the catalogue uses for it.
 APPROXIMATIONS = {
     "towers": "An image or audio encoder's weights are counted, but not the work that it does.",
+    "tower-norms": (
+        "Gemma 4's vision tower has seven norms in a layer and is modelled with two, so training "
+        "the tower takes more memory than predicted."
+    ),
+    "talker": "Only the thinker is modelled. If the talker is loaded, it takes more memory.",
     "uneven-stacks": "The encoder and the decoder differ in size, and are taken as the larger.",
     "deberta": "DeBERTa's attention keeps more scores than BERT's, which it is modelled as.",
 }
@@ -140,7 +146,9 @@ def find_model(name: str) -> dict[str, object] | None:
     Fields left out are the family's defaults. `warnings`, if there, lists approximations.
     """
     fields = _find(name) if len(name) <= _LONGEST_NAME else None
-    return None if fields is None else dict(fields)
+    if fields is None:
+        return None
+    return {key: dict(value) if type(value) is dict else value for key, value in fields.items()}
 
 
 def model_names() -> list[str]:

@@ -8,7 +8,7 @@ import pytest
 from perfmodel.physics.parameters import count_parameters, job_weights
 from perfmodel.readers.hf.config import model_fields
 from perfmodel.spec.model import Model
-from perfmodel.spec.models import architecture_names
+from perfmodel.spec.models import APPROXIMATIONS, architecture_names
 from perfmodel.spec.resolve import resolve
 
 torch = pytest.importorskip("torch")
@@ -16,6 +16,7 @@ transformers = pytest.importorskip("transformers")
 
 # These come with their checkpoints' own code, which transformers does not have.
 REMOTE = {"qwen", "deepseek", "chatglm", "baichuan", "internlm", "internlm2", "internlm3"}
+REMOTE |= {"nemotron-nas"}
 HEADS = {
     "llama": "AutoModelForCausalLM",
     "gpt": "AutoModelForCausalLM",
@@ -24,11 +25,15 @@ HEADS = {
     "vit": "AutoModelForImageClassification",
     "swin": "AutoModelForImageClassification",
 }
+NO_AUTO_CLASS = {"mllama_text_model": "MllamaForCausalLM", "mistral4": "Mistral4ForCausalLM"}
 # What an architecture's defaults lack to make a model of a realistic size.
 NEEDED = {
     "bloom": {"hidden_size": 1024},
     "deepseek_v2": {"num_experts_per_tok": 6},
     "deit": {"architectures": ["DeiTForImageClassification"]},
+    "dbrx": {"attn_config": {"rope_theta": 1e4}},
+    "hunyuan_v1_dense": {"head_dim": 128},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 3},
     "ministral": {"head_dim": 128},
     "nemotron": {"num_key_value_heads": 8},
     "mllama_text_model": {"cross_attention_layers": [3]},
@@ -76,8 +81,8 @@ def ours(config):
 
 def theirs(config, head):
     with torch.device("meta"):
-        if config.model_type == "mllama_text_model":
-            return transformers.MllamaForCausalLM(config)
+        if config.model_type in NO_AUTO_CLASS:
+            return getattr(transformers, NO_AUTO_CLASS[config.model_type])(config)
         return getattr(transformers, head).from_config(config)
 
 
@@ -111,15 +116,22 @@ MULTIMODAL = {
     },
     "qwen3_vl": {"vision_config": {"out_hidden_size": 4096}},
     "mllama": {},
+    "gemma4": {"vision_config": {}, "audio_config": {}},
+    "gemma4_unified": {"vision_config": {}, "audio_config": {}},
+    "glm4v": {"text_config": {"num_hidden_layers": LAYERS}},
+    "voxtral": {},
+    "qwen2_audio": {},
 }
+ONLY_COUNTED = {"llama4", "mllama", "gemma4", "gemma4_unified", "glm4v", "voxtral", "qwen2_audio"}
 
 
 @pytest.mark.parametrize("architecture", MULTIMODAL)
-def test_a_vision_tower_is_counted_and_warned_of(architecture):
+def test_encoders_are_counted_and_those_not_modelled_are_warned_of(architecture):
     config = transformers.CONFIG_MAPPING[architecture](**MULTIMODAL[architecture])
-    expected = theirs(config, "AutoModelForImageTextToText").num_parameters()
+    expected = theirs(config, "AutoModelForMultimodalLM").num_parameters()
     assert count_parameters(ours(saved(config))) == pytest.approx(expected, rel=1e-3)
-    assert "only text" in model_fields(saved(config), "config.json")["warnings"][-1]
+    warnings = model_fields(saved(config), "config.json").get("warnings", ())
+    assert (APPROXIMATIONS["towers"] in warnings) == (architecture in ONLY_COUNTED)
 
 
 OPTIONAL = [

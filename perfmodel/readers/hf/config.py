@@ -6,19 +6,21 @@ from typing import Any
 import msgspec
 
 from perfmodel.readers.hf import shape as hf_shape
-from perfmodel.readers.hf.hybrids import set_layer_sizes, sizes_by_layer
 from perfmodel.readers.hf.image_models import read_image_model
 from perfmodel.readers.hf.keys import FFN, HEADS, HIDDEN, LAYERS, VOCAB, ModelKeys
-from perfmodel.readers.hf.quirks import QUIRKS
+from perfmodel.readers.hf.quirks import QUIRKS, USUAL_KEYS
 from perfmodel.readers.hf.shape import Shape
 from perfmodel.readers.hf.towers import read_towers
+from perfmodel.readers.hf.uneven_layers import read_layer_sizes
 from perfmodel.spec.errors import InvalidJob, shown
 from perfmodel.spec.model import FAMILY_DEFAULTS, IMAGE_FAMILIES, Model
-from perfmodel.spec.models import architecture_fields, config_defaults
+from perfmodel.spec.models import APPROXIMATIONS, architecture_fields, config_defaults
 
 _TEXT_SECTIONS = ("text_config", "llm_config", "language_config")
 _DUAL_ENCODERS = ("clip", "siglip", "siglip2")
 _TIED = "tie_word_embeddings"
+# The text model of these is tied if it says so, whatever the level above says.
+_TEXT_MAY_TIE = ("llava", "qwen2_vl", "qwen2_5_vl", "glm4v")
 _MOST_LAYERS = 4096
 _DEFAULT_LABELS = 2
 _SAME_AS = {
@@ -28,8 +30,12 @@ _SAME_AS = {
     "yi": "llama",
     "gemma3": "gemma3_text",
     **dict.fromkeys(("qwen2_vl", "qwen2_vl_text", "qwen2_5_vl", "qwen2_5_vl_text"), "qwen2"),
+    **dict.fromkeys(("qwen2_5_omni_text", "mimo"), "qwen2"),
     "qwen3_vl_text": "qwen3",
-    "qwen3_vl_moe_text": "qwen3_moe",
+    **dict.fromkeys(("qwen3_vl_moe_text", "qwen3_omni_moe_text"), "qwen3_moe"),
+    "phi3_v": "phi3",
+    **dict.fromkeys(("glm4v", "glm4v_text"), "glm4"),
+    "glm4v_moe_text": "glm4_moe",
 }
 # Keys that betray layers other than attention and an MLP, in an architecture that we don't know.
 _FOREIGN_KEYS = (
@@ -49,19 +55,26 @@ def model_fields(config: Mapping[str, Any], where: str) -> dict[str, object]:
     if outer.has("peft_type"):
         base = shown(config.get("base_model_name_or_path"))
         raise InvalidJob(f"{where}: this describes an adapter. Name its base model, {base}.")
-    keys = next(filter(None, map(outer.section, _TEXT_SECTIONS)), outer)
+    thinker = outer.section("thinker_config")  # of Qwen's Omni models
+    outer = thinker or outer
+    text = next(filter(None, map(outer.section, _TEXT_SECTIONS)), None)
+    keys = text or outer
     if outer.has("logit_scale_init_value") or outer.text("model_type") in _DUAL_ENCODERS:
         raise _refusal(outer, "has two encoders")
     shape = _architecture(keys, outer)
     keys = keys.over(config_defaults(shape["architecture"] or ""))
+    if usual_keys := USUAL_KEYS.get(shape["architecture"]):
+        keys = keys.plus(usual_keys(keys))
     if shape["family"] in IMAGE_FAMILIES:
         read_image_model(keys, shape)
     else:
         _read_text_model(keys, shape)
-    if keys.config is config:
+    if text:
+        _read_outer_tie(outer, text, shape)
+    else:
         _warn_of_defaults(keys, shape)
-    elif outer.has(_TIED):  # versions differ in which level wins, so tie only if neither objects
-        shape["tied_embeddings"] = outer.flag(_TIED) and keys.flag(_TIED, default=True)
+    if thinker:
+        shape["warnings"].append(APPROXIMATIONS["talker"])
     _read_classes(outer, shape)
     read_towers(outer, shape)
     _warn_of_quantisation(outer, shape)
@@ -130,11 +143,19 @@ def _read_text_model(keys: ModelKeys, shape: Shape) -> None:
     hf_shape.read_latent_attention(keys, shape)
     if architecture_fields(shape["architecture"] or "") is None and not shape.get("experts"):
         _refuse_unread_experts(keys)
-    set_layer_sizes(shape, sizes_by_layer(keys))
+    read_layer_sizes(keys, shape)
     if quirk := QUIRKS.get(shape["architecture"]):
         quirk(keys, shape)
     elif shape["family"] == "t5":
         shape["decoder_layers"] = keys.size("num_decoder_layers", "decoder_layers")
+
+
+def _read_outer_tie(outer: ModelKeys, text: ModelKeys, shape: Shape) -> None:
+    """Versions of transformers differ in which level wins, so tie only if neither objects."""
+    if outer.flag(_TIED):
+        shape["tied_embeddings"] = text.flag(_TIED, default=True)
+    elif outer.has(_TIED) and not outer.text("model_type").startswith(_TEXT_MAY_TIE):
+        shape["tied_embeddings"] = False
 
 
 def _warn_of_defaults(keys: ModelKeys, shape: Shape) -> None:

@@ -1,4 +1,4 @@
-"""Models that mix attention with other blocks, or whose layers differ in size."""
+"""Models that mix attention with other blocks."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,23 +15,10 @@ _LETTERS = {
 }
 _TYPES = ("layer_types", "layers_block_type")
 _DT_RANK_DIVISOR = 16
-# A key of `per_layer_config`, and the field of `LayerSizes`.
-_PER_LAYER = {
-    "num_attention_heads": "heads",
-    "num_key_value_heads": "kv_heads",
-    "head_dim": "head_dim",
-    "intermediate_size": "ffn",
-    "moe_intermediate_size": "expert_ffn",
-    "num_experts_per_tok": "experts_per_token",
-}
 
 
-def listed_layers(keys: ModelKeys) -> list[str]:
+def _listed_layers(keys: ModelKeys) -> list[str]:
     """A letter for each layer that the file lists."""
-    if text := keys.text("hybrid_override_pattern").upper():
-        if not set(text) <= set(_LETTERS.values()):
-            raise keys.bad("hybrid_override_pattern", text, "a letter of M, *, - or E a layer")
-        return list(text)
     kinds = keys.items(*_TYPES)
     for kind in kinds:
         if not isinstance(kind, str) or kind not in _LETTERS:
@@ -44,10 +31,15 @@ def _mix(
 ) -> None:
     """Each layer is attention or the mixer, as listed or by the rule, then an MLP or experts."""
     layers = shape["layers"]
-    first = listed_layers(keys) or [ATTENTION if attends(i) else MIXER for i in range(layers)]
-    routed = set(routed_layers(keys, layers)) if shape.get("experts") else ()
-    letters = [first[i % len(first)] + (EXPERTS if i in routed else MLP) for i in range(layers)]
-    _set_pattern(shape, letters, mixer)
+    first = _listed_layers(keys)[:layers]
+    if first and (len(first) < layers or not set(first) <= {ATTENTION, MIXER}):
+        wanted = f"full_attention or linear_attention for each of the {layers} layers"
+        raise keys.bad(*keys.find(*_TYPES), wanted)
+    first = first or [ATTENTION if attends(index) else MIXER for index in range(layers)]
+    if MIXER in first:
+        routed = set(routed_layers(keys, layers)) if shape.get("experts") else ()
+        letters = [first[i] + (EXPERTS if i in routed else MLP) for i in range(layers)]
+        _set_pattern(shape, letters, mixer)
 
 
 def _set_pattern(shape: Shape, letters: list[str], mixer: dict[str, Any]) -> None:
@@ -62,7 +54,7 @@ def gated_delta_net(keys: ModelKeys, shape: Shape) -> None:
         "kind": "gated-delta",
         "width": heads * keys.needed("linear_value_head_dim"),
         "heads": heads,
-        "groups": keys.needed("linear_num_key_heads"),
+        "groups": keys.divisor(heads, "the number of value heads", "linear_num_key_heads"),
         "state": keys.needed("linear_key_head_dim"),
         "conv": keys.needed("linear_conv_kernel_dim"),
     }
@@ -70,11 +62,13 @@ def gated_delta_net(keys: ModelKeys, shape: Shape) -> None:
 
 
 def _mamba2(keys: ModelKeys, width: int) -> dict[str, Any]:
+    heads = keys.divisor(width, "the Mamba layers' width", "mamba_n_heads", "mamba_num_heads")
+    groups = ("mamba_n_groups", "n_groups", "mamba_num_groups")
     return {
         "kind": "mamba2",
         "width": width,
-        "heads": keys.needed("mamba_n_heads", "mamba_num_heads"),
-        "groups": keys.needed("mamba_n_groups", "n_groups", "mamba_num_groups"),
+        "heads": heads,
+        "groups": keys.divisor(heads, "the number of Mamba heads", *groups),
         "state": keys.needed("mamba_d_state", "ssm_state_size", "mamba_state_dim"),
         "conv": keys.needed("mamba_d_conv", "conv_kernel"),
         "chunk": keys.needed("mamba_chunk_size", "chunk_size"),
@@ -103,15 +97,32 @@ def falcon_h1(keys: ModelKeys, shape: Shape) -> None:
     _set_pattern(shape, [MIXER + BESIDE + ATTENTION + MLP], mixer)
 
 
+def _nemotron_layers(keys: ModelKeys) -> list[str]:
+    """Older files have the letters themselves."""
+    if letters := _listed_layers(keys):
+        return letters
+    name, text = "hybrid_override_pattern", keys.text("hybrid_override_pattern").upper()
+    if not text or not set(text) <= set(_LETTERS.values()):
+        raise keys.bad(*keys.find(name), "M, *, - or E for each layer, or layers_block_type")
+    return list(text)
+
+
+def nemotron_h_keys(keys: ModelKeys) -> dict[str, object]:
+    """transformers counts the listed layers, whatever num_hidden_layers says."""
+    letters = _nemotron_layers(keys)
+    experts = keys.size("n_routed_experts", "num_local_experts") if EXPERTS in letters else 0
+    return {"num_hidden_layers": len(letters), "num_local_experts": experts}
+
+
 def nemotron_h(keys: ModelKeys, shape: Shape) -> None:
-    letters = listed_layers(keys)
-    if not letters:
-        raise keys.bad("layers_block_type", None, "the kind of each layer")
+    letters = _nemotron_layers(keys)
+    shape.update(qkv_bias=False, out_bias=False)  # whatever attention_bias says
     if EXPERTS in letters:
+        if not shape.get("experts"):
+            wanted = "2 or more, and no key that makes every layer dense"
+            raise keys.bad(*keys.find("n_routed_experts"), wanted)
         shape["shared_expert_ffn"] = keys.needed("moe_shared_expert_intermediate_size")
         shape["expert_hidden"] = keys.size("moe_latent_size")
-    else:
-        shape.update(experts=None, experts_per_token=None, expert_ffn=None, shared_expert_ffn=None)
     width = keys.needed("mamba_num_heads") * keys.needed("mamba_head_dim")
     _set_pattern(shape, letters, _mamba2(keys, width))
 
@@ -141,55 +152,6 @@ def lfm2(keys: ModelKeys, shape: Shape) -> None:
     shape["ffn"] = ffn
     shape["tied_embeddings"] = keys.flag("tie_embedding", default=shape["tied_embeddings"])
     mixer = {"kind": "short-conv", "width": shape["hidden"], "conv": keys.needed("conv_L_cache")}
-    attending = keys.sizes("full_attn_idxs", least=0) or range(shape["layers"])
+    listed = keys.has("full_attn_idxs")
+    attending = keys.sizes("full_attn_idxs", least=0) if listed else range(shape["layers"])
     _mix(keys, shape, mixer, attending.__contains__)
-
-
-def sizes_by_layer(keys: ModelKeys) -> dict[int, dict[str, int]]:
-    """transformers' `per_layer_config`."""
-    found, section = {}, keys.section("per_layer_config")
-    for index in section.config if section else ():
-        layer = section and section.section(index)
-        if not (layer and str(index).isdecimal()):
-            raise keys.bad("per_layer_config", index, "a mapping for each layer's number")
-        found[int(index)] = {
-            field: layer.needed(key) for key, field in _PER_LAYER.items() if layer.has(key)
-        }
-    return found
-
-
-def set_layer_sizes(shape: Shape, by_layer: dict[int, dict[str, int]]) -> None:
-    alike: dict[tuple[tuple[str, int], ...], list[int]] = {}
-    for index, sizes in sorted(by_layer.items()):
-        if own := tuple((key, size) for key, size in sizes.items() if size != shape.get(key)):
-            alike.setdefault(own, []).append(index)
-    listed = [{"layers": layers, **dict(sizes)} for sizes, layers in alike.items()]
-    shape["layer_sizes"] = listed or None
-
-
-def gemma4(keys: ModelKeys, shape: Shape) -> None:
-    """Its full layers have wider heads, and its last ones may reuse earlier keys and values."""
-    layers, by_layer = shape["layers"], sizes_by_layer(keys)
-    if shape.get("experts"):
-        shape.update(shared_expert_ffn=shape["ffn"], norms_per_layer=7)
-    shape["layer_embedding_width"] = keys.size("hidden_size_per_layer_input")
-    kinds, every = keys.items("layer_types"), keys.needed("sliding_window_pattern")
-    one_matrix, first_sharing = (
-        keys.flag("attention_k_eq_v"),
-        layers - keys.size("num_kv_shared_layers"),
-    )
-    for index in range(layers):
-        own = by_layer.setdefault(index, {})
-        full = kinds[index : index + 1] == ["full_attention"] if kinds else (index + 1) % every == 0
-        if full or index == layers - 1:
-            if not keys.has("per_layer_config"):
-                own["head_dim"] = keys.needed("global_head_dim")
-                if one_matrix and keys.has("num_global_key_value_heads"):
-                    own["kv_heads"] = keys.needed("num_global_key_value_heads")
-            if one_matrix:
-                own["kv_projections"] = 1
-        if index >= first_sharing > 0:
-            own["kv_projections"] = 0
-            if keys.flag("use_double_wide_mlp"):
-                own["ffn"] = 2 * shape["ffn"]
-    set_layer_sizes(shape, by_layer)

@@ -27,6 +27,7 @@ FFN = (
     "d_ff",
     "hidden_dim",
     "encoder_ffn_dim",
+    "block_ff_dim",
 )
 VOCAB = ("padded_vocab_size", "vocab_size")
 
@@ -58,6 +59,10 @@ class ModelKeys:
 
     def over(self, defaults: Mapping[str, object]) -> "ModelKeys":
         return ModelKeys(self.config, self.where, self.prefix, defaults)
+
+    def plus(self, values: Mapping[str, object]) -> "ModelKeys":
+        """As if the file gave these too."""
+        return ModelKeys({**self.config, **values}, self.where, self.prefix, self.defaults)
 
     def has(self, *names: str) -> bool:
         """Whether the file itself gives a value."""
@@ -95,6 +100,13 @@ class ModelKeys:
                 f"{self.where}: {self.prefix}{name} is missing. Give the model's whole config.json."
             )
         return self._size(name, value, 1)
+
+    def divisor(self, whole: int, of: str, *names: str) -> int:
+        """A number of equal parts, such as heads."""
+        parts = self.needed(*names)
+        if whole % parts:
+            raise self.bad(self.find(*names)[0], parts, f"a number that divides {of}, {whole}")
+        return parts
 
     def sizes(self, name: str, least: int = 1) -> tuple[int, ...]:
         return tuple(self._size(name, item, least) for item in self.items(name))

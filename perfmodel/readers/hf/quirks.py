@@ -3,9 +3,9 @@
 Each function follows that architecture's modeling file in transformers, or its own remote code.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
-from perfmodel.readers.hf import hybrids
+from perfmodel.readers.hf import hybrids, uneven_layers
 from perfmodel.readers.hf.keys import ModelKeys
 from perfmodel.readers.hf.shape import Shape
 from perfmodel.spec.models import APPROXIMATIONS
@@ -96,9 +96,31 @@ def _bart(keys: ModelKeys, shape: Shape) -> None:
         shape["warnings"].append(APPROXIMATIONS["uneven-stacks"])
 
 
+def _dbrx_keys(keys: ModelKeys) -> dict[str, object]:
+    attention, mlp = (
+        keys.section(name) or ModelKeys({}, keys.where, f"{name}.")
+        for name in ("attn_config", "ffn_config")
+    )
+    return {
+        "num_key_value_heads": attention.size("kv_n_heads", default=1),
+        "attention_dropout": attention.number("attn_pdrop", default=0, below=1),
+        "intermediate_size": mlp.needed("ffn_hidden_size"),
+        "num_experts": mlp.needed("moe_num_experts"),
+        "num_experts_per_tok": mlp.needed("moe_top_k"),
+    }
+
+
+# Sizes that a file gives in a form of its own, under the keys that the others use.
+USUAL_KEYS: dict[str, Callable[[ModelKeys], Mapping[str, object]]] = {
+    "dbrx": _dbrx_keys,
+    "nemotron_h": hybrids.nemotron_h_keys,
+    "nemotron-nas": uneven_layers.nemotron_nas_keys,
+}
+# Changes to the shape that the usual keys gave.
 QUIRKS: dict[str, Callable[[ModelKeys, Shape], None]] = {
     "gemma": _gemma,
-    "gemma4_text": hybrids.gemma4,
+    **dict.fromkeys(("gemma4_text", "gemma4_unified_text"), uneven_layers.gemma4),
+    "nemotron-nas": uneven_layers.nemotron_nas,
     **dict.fromkeys(("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"), hybrids.gated_delta_net),
     "granitemoehybrid": hybrids.granite_hybrid,
     "bamba": hybrids.bamba,

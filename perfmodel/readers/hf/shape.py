@@ -40,7 +40,7 @@ def read_sizes(keys: ModelKeys, shape: Shape) -> None:
     else:
         ffn = int(ratio * hidden)
     shape.update(
-        layers=len(keys.items("layers_block_type")) or keys.needed(*LAYERS),
+        layers=keys.needed(*LAYERS),
         hidden=hidden,
         heads=heads,
         kv_heads=keys.size("num_key_value_heads", "num_kv_heads", "n_kv_heads") or heads,
@@ -103,8 +103,9 @@ def read_window(keys: ModelKeys, shape: Shape) -> None:
         full = kinds[:layers].count("full_attention")
     elif keys.has("max_window_layers"):
         full = keys.size("max_window_layers")
-    elif every := keys.size("global_attn_every_n_layers"):  # starts with a full layer
-        full = -(-layers // every)
+    elif every := keys.size("global_attn_every_n_layers"):
+        starts_full = shape["architecture"] != "afmoe"
+        full = -(-layers // every) if starts_full else layers // every
     elif isinstance(pattern := keys.find("sliding_window_pattern")[1], str) and pattern.isalpha():
         full = layers * pattern.count("G") // len(pattern)
     else:
