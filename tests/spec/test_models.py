@@ -1,6 +1,7 @@
 import re
 
 import pytest
+from msgspec.structs import replace
 
 from perfmodel.physics.parameters import count_parameters
 from perfmodel.spec.catalogue import rows_of
@@ -29,9 +30,45 @@ SPELLINGS = {
     "gemma-2b": ["google/gemma-2b-it"],
     "gemma-2-2b": ["google/gemma-2-2b-it", "gemma2_2b"],
     "tinyllama-1.1b": ["TinyLlama/TinyLlama-1.1B-Chat-v1.0", "tiny-llama-1.1b"],
+    "nemotron-3-nano-30b-a3b": ["nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-Base-BF16"],
+    "llama-3.3-nemotron-super-49b": ["nvidia/Llama-3_3-Nemotron-Super-49B-v1_5"],
+    "jamba-52b": ["ai21labs/Jamba-v0.1", "ai21labs/AI21-Jamba-1.5-Mini"],
+    "internvl3.5-8b": ["OpenGVLab/InternVL3_5-8B-HF"],
+    "internvl3-2b": ["OpenGVLab/InternVL3-2B-Pretrained"],
+    "ministral-3-3b": ["mistralai/Ministral-3-3B-Instruct-2512"],
     "gpt2": ["openai-community/gpt2", "GPT-2"],
     "flan-t5-base": ["google/t5-v1_1-base"],
     "swin-tiny-patch4-window7-224": ["swin_tiny_patch4_window7_224"],
+}
+
+
+# The weights in their checkpoints.
+PUBLISHED_COUNTS = {
+    "falcon-h1-0.5b": 521_411_104,
+    "falcon-h1-34b": 33_642_516_224,
+    "gemma-4-12b": 11_959_730_224,
+    "glm-4.5v": 107_710_933_120,
+    "granite-4.0-h-micro": 3_191_396_096,
+    "granite-4.0-h-tiny": 6_939_037_248,
+    "internvl3-8b": 7_944_373_760,
+    "jamba-1.5-large": 398_555_145_696,
+    "lfm2-8b-a1b": 8_339_929_856,
+    "lfm2.5-vl-1.6b": 1_596_625_904,
+    "llama-3.3-nemotron-super-49b": 49_867_145_216,
+    "llava-1.5-7b": 7_063_427_072,
+    "mistral-small-4-119b": 119_401_317_952,
+    "nemotron-3-nano-30b-a3b": 31_577_937_344,
+    "nemotron-nano-9b-v2": 8_888_227_328,
+    "pixtral-12b": 12_682_739_712,
+    "qwen2.5-vl-72b": 73_410_777_344,
+    "trinity-nano": 6_120_003_328,
+}
+PUBLISHED_WITH_ONE_MTP_LAYER = {
+    "qwen3.5-0.8b": 873_438_784,
+    "qwen3.5-4b": 4_659_865_088,
+    "qwen3.5-27b": 27_781_427_952,
+    "qwen3.5-122b-a10b": 125_086_497_008,
+    "nemotron-3-super-120b-a12b": 123_611_012_096,
 }
 
 
@@ -71,6 +108,7 @@ def test_no_name_or_alias_is_shadowed_by_another():
 
 def test_every_model_is_about_the_size_that_its_name_says():
     misnamed = {"qwen1.5-moe-a2.7b", "olmoe-1b-7b", "olmo-2-1b", "falcon3-1b"}
+    misnamed |= {"qwen2.5-omni-3b", "voxtral-mini-3b", "granite-4.0-h-1b"}
     for name in model_names():
         count = count_parameters(model_of(name))
         size = re.search(r"-([\d.]+)([bm])(?!\d|-\d+e)", name)
@@ -79,11 +117,21 @@ def test_every_model_is_about_the_size_that_its_name_says():
             assert 0.88 < count / stated < 1.35, name
 
 
+@pytest.mark.parametrize("name", [*PUBLISHED_COUNTS, *PUBLISHED_WITH_ONE_MTP_LAYER])
+def test_a_hybrid_or_a_tower_has_its_checkpoints_weights(name):
+    model = replace(model_of(name), mtp_layers=int(name in PUBLISHED_WITH_ONE_MTP_LAYER))
+    expected = (PUBLISHED_COUNTS | PUBLISHED_WITH_ONE_MTP_LAYER)[name]
+    assert count_parameters(model) == pytest.approx(expected, rel=2e-5)
+
+
 def test_an_approximated_model_says_so():
-    assert "Mamba" in find_model("ibm-granite/granite-4.0-tiny-preview")["warnings"][0]
+    assert "audio encoder" in find_model("mistralai/Voxtral-Mini-3B-2507")["warnings"][0]
+    assert "warnings" not in find_model("ibm-granite/granite-4.0-tiny-preview")
     assert "warnings" not in find_model("gpt2")
 
 
 def test_changing_what_was_found_leaves_the_catalogue_alone():
     find_model("gpt2")["layers"] = 1
     assert find_model("gpt2")["layers"] == 12
+    find_model("llava-1.5-7b")["vision"]["layers"] = 1
+    assert find_model("llava-1.5-7b")["vision"]["layers"] == 24
