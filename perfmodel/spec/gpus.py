@@ -15,16 +15,24 @@ from perfmodel.spec.job import Hardware
 _FIELD = "hardware.gpu"
 _LONGEST_NAME = 200
 _TWO_DIES = frozenset({"MI250", "MI250X"})
+_REUSED_NUMBERS = frozenset({"5000", "6000"})
 
 # Words that tell no two cards apart.
 _FILLER = re.compile(
     r"nvidia|tesla|geforce|amd|instinct|radeon|[dh]gx|gpus?|tensor|core|generation|edition|oam"
-    r"|hbm\d?e?|gddr\dx?"
+    r"|hbm\d?e?|gddr\dx?|with|design"
 )
+# lspci and rocm-smi put the card in brackets after its chip: `Arcturus GL-XL [AMD Instinct MI100]`.
+_AFTER_CHIP = re.compile(
+    r"\b(?:arcturus|aldebaran|vanjaram|navi|(?:tu|ad|g[pvahb])\d\d)[^\[\]]*\[([a-z][^\[\]]*)\]"
+)
+_LAPTOP = "laptop"
+_LAPTOP_WORDS = re.compile(r"laptop|mobile|notebook")
+_MAX_Q = re.compile(r"max[\W_]?q")  # a laptop's card, except for the RTX PRO 6000
 _GLUED = re.compile(r"(nvidia|tesla|geforce|rtx|gtx|pcie|sxm\d?(?!\dg)|nvl(?:72|ink)?|super)")
 _SIZE = re.compile(r"(?<![a-z\d])(\d{1,3}) ?g(?:i?b)?\b")
 _SUFFIXES = ("ti", "super", "ada", "d", "xtx")
-_SYNONYMS = {"nvlink": "sxm", **{f"sxm{version}": "sxm" for version in range(10)}}
+_SYNONYMS = {"nvlink": "sxm", "spark": "gb10", **{f"sxm{version}": "sxm" for version in range(10)}}
 
 _TEMPLATE = "L40S"  # a GPU that the user describes has its links, and its ratios between rates
 _UNKNOWN_KERNELS = {"best_share": 0.8, "attention_share": 0.6, "vendor_attention_share": 0.6}
@@ -57,18 +65,22 @@ def all_gpus() -> tuple[Gpu, ...]:
 def _words(name: str) -> list[str]:
     """`NVIDIA GeForce RTX3090 Ti 24 GB` gives rtx, 3090ti, 24gb."""
     text = re.sub(r"\((?:r|tm)\)|[®™]", "", name.lower())
+    if bracketed := _AFTER_CHIP.search(text):
+        text = bracketed[1]
+    text, laptop = _LAPTOP_WORDS.subn(" ", text if "pro" in text else _MAX_Q.sub(_LAPTOP, text))
     text = re.sub(r"mi250x ?/ ?mi250", "mi250", text).replace("pci-e", "pcie")
     text = _SIZE.sub(r"\1gb", re.sub(r"[\W_]+", " ", _GLUED.sub(r" \1 ", text)))
     text = re.sub(r"\b([ahv]\d00)(\d\d)gb?\b", r"\1 \2gb", text)
     text = re.sub(r"\b(pro|mi|gh|gb|[abhltv]) (?=\d)", r"\1", text)
-    text = re.sub(r"titan +rtx|rtx +titan", "titanrtx", text).replace("a6000 ada", "6000 ada")
+    text = re.sub(r"titan +rtx|rtx +titan", "titanrtx", text)
+    text = re.sub(r"\ba(\d+ ada)", r"\1", text)
     words: list[str] = []
     for word in text.split():
         if words and word in _SUFFIXES:
             words[-1] += word
         elif not _FILLER.fullmatch(word):
             words.append(_SYNONYMS.get(word, word))
-    return words
+    return [*words, _LAPTOP] if laptop else words
 
 
 def _unknown(name: str, same_chip: list[_Row]) -> InvalidJob:
@@ -87,10 +99,11 @@ def _ambiguity(name: str, words: set[str], chosen: _Row, others: list[_Row]) -> 
             f"An {chosen.gpu.name} is two GPUs of {chosen.size_gb} GB to PyTorch:"
             " count both in hardware.gpus."
         )
-    if chosen.chip == "6000" and "quadro" not in words:
+    if "quadro" in chosen.words - words and chosen.chip in _REUSED_NUMBERS:
         return (
             f"{_FIELD} {shown(name)} is taken as the smallest card, {chosen.gpu.name}."
-            " Say RTX A6000, RTX 6000 Ada or RTX PRO 6000 if that is what you have."
+            f" Say RTX A{chosen.chip}, RTX {chosen.chip} Ada or RTX PRO {chosen.chip}"
+            " if that is what you have."
         )
     form = chosen.gpu.interconnect
     larger = [
@@ -122,8 +135,13 @@ def cards_meant(name: str) -> list[Gpu]:
 
 
 def _matches(words: set[str]) -> list[_Row]:
+    """A laptop's card shares only a number with the desktop's, so neither means the other."""
     return [
-        row for row in _rows().values() if row.chip in words and words - {row.chip} <= row.words
+        row
+        for row in _rows().values()
+        if row.chip in words
+        and words - {row.chip} <= row.words
+        and (_LAPTOP in words) == (_LAPTOP in row.words)
     ]
 
 

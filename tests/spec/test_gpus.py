@@ -3,7 +3,7 @@ import csv
 import pytest
 
 from perfmodel.spec.errors import InvalidJob
-from perfmodel.spec.gpus import all_gpus, find_gpu, gpu_of
+from perfmodel.spec.gpus import all_gpus, cards_meant, find_gpu, gpu_of
 from perfmodel.spec.job import Hardware
 
 SPELLINGS = {
@@ -36,13 +36,36 @@ SPELLINGS = {
     "H20": ["NVIDIA H20"],
     "H20-141GB": ["NVIDIA H20-3e"],
     "H200": ["NVIDIA H200", "H200 141GB HBM3e"],
-    "GH200": ["NVIDIA GH200 480GB", "NVIDIA GH200 120GB"],
+    "GH200": ["NVIDIA GH200 480GB", "NVIDIA GH200 120GB", "GH200 [96GB]"],
     "GH200-144GB": ["NVIDIA GH200 144G HBM3e"],
     "B300": ["NVIDIA B300 SXM6 AC"],
     "GB200": ["NVIDIA GB200", "GB200 NVL72"],
-    "MI250": ["AMD Instinct MI250X/MI250", "AMD_Instinct_MI250"],
+    "MI250": [
+        "AMD Instinct MI250X/MI250",
+        "AMD_Instinct_MI250",
+        "Aldebaran/MI200 [Instinct MI250X/MI250]",
+    ],
     "MI300X": ["AMD Instinct MI300X OAM", "AMD Instinct MI300X VF", "MI-300X"],
     "RX 7900 XTX": ["Radeon RX 7900 XTX"],
+    "MI100": ["Arcturus GL-XL [AMD Instinct MI100]", "Arcturus GL-XL [Instinct MI100]"],
+    "MI210": ["Advanced Micro Devices, Inc. [AMD/ATI] Aldebaran/MI200 [Instinct MI210] (rev 02)"],
+    "MI325X": ["Aqua Vanjaram [Instinct MI325X] [1002:74a5]"],
+    "GB10": ["NVIDIA GB10", "DGX Spark", "NVIDIA DGX Spark (GB10)", "GB20B [GB10]"],
+    "RTX PRO 4500": ["NVIDIA RTX PRO 4500 Blackwell"],
+    "RTX PRO 5000": ["NVIDIA RTX PRO 5000 Blackwell", "RTX PRO 5000 48GB"],
+    "RTX PRO 5000 72GB": ["NVIDIA RTX PRO 5000 72GB Blackwell"],
+    "RTX 4090 Laptop": [
+        "NVIDIA GeForce RTX 4090 Laptop GPU",
+        "RTX 4090 Mobile",
+        "laptop rtx4090",
+        "AD103M / GN21-X11 [GeForce RTX 4090 Laptop GPU]",
+    ],
+    "RTX 5090 Laptop": ["GB203M / GN22 [GeForce RTX 5090 Max-Q / Mobile]"],
+    "RTX 3050 Laptop 6GB": ["NVIDIA GeForce RTX 3050 6GB Laptop GPU"],
+    "RTX 2080 SUPER Laptop": ["GeForce RTX 2080 Super with Max-Q Design", "2080SuperMaxQ"],
+    "RTX A2000 Laptop 8GB": ["NVIDIA RTX A2000 8GB Laptop GPU"],
+    "RTX 2000 Ada Laptop": ["NVIDIA RTX 2000 Ada Generation Laptop GPU", "RTX 2000 Mobile Ada"],
+    "RTX 2000 Ada": ["NVIDIA RTX 2000 Ada Generation"],
     "cpu": ["CPU"],
 }
 
@@ -72,6 +95,8 @@ def test_every_name_finds_its_own_card_in_any_case():
         ("A100 PCIe", "A100-PCIe-40GB", "A100-PCIe-80GB"),
         ("RTX 4060 Ti", "RTX 4060 Ti 8GB", "16GB"),
         ("RTX 6000", "Quadro RTX 6000", "RTX 6000 Ada"),
+        ("RTX 5000", "Quadro RTX 5000", "RTX PRO 5000"),
+        ("NVIDIA GeForce RTX 3080 Laptop GPU", "RTX 3080 Laptop 8GB", "16GB"),
         ("MI250 128GB", "MI250", "two GPUs"),
     ],
 )
@@ -86,7 +111,10 @@ def test_an_ambiguous_name_is_the_smaller_card_with_a_warning(name, taken, other
     [
         ("H1000", "H100"),
         ("A100-64GB", "A100-80GB"),
-        ("NVIDIA GeForce RTX 4090 Laptop GPU", "RTX 4090"),
+        ("RTX 4090 16GB", "RTX 4090 Laptop"),
+        ("NVIDIA GeForce RTX 3050", "RTX 3050 Laptop"),
+        ("NVIDIA RTX PRO 5000 Blackwell Generation Laptop GPU", "memory_gib"),
+        ("Aqua Vanjaram [Instinct MI300A]", "MI300X"),
         ("NVIDIA A100-SXM4-80GB MIG 1g.10gb", "memory_gib"),
         ("MI300A", "MI300X"),
         ("H100 H200", "H100"),
@@ -96,6 +124,13 @@ def test_an_ambiguous_name_is_the_smaller_card_with_a_warning(name, taken, other
 def test_a_near_miss_is_refused_with_a_hint(name, hint):
     with pytest.raises(InvalidJob, match=f"not in the catalogue.*{hint}"):
         find_gpu(name)
+
+
+def test_a_laptops_card_and_the_desktops_never_stand_for_each_other():
+    for gpu in all_gpus():
+        desktop = gpu.name.replace(" Laptop", "")
+        assert not any("Laptop" in card.name for card in cards_meant(desktop)), gpu.name
+        assert all("Laptop" in card.name for card in cards_meant(f"{desktop} Laptop GPU")), gpu.name
 
 
 def test_overrides_replace_the_catalogues_figures():
