@@ -344,7 +344,6 @@ def tower_choices(vision: Vision, choices: Choices) -> Choices:
         batch=choices.batch._replace(ragged=True),
         attention="sdpa" if choices.attention_sinks else choices.attention,
         parallel_branches=False,
-        value_norm=False,
         layer_scale=vision.layer_scale,
         # sdpa is called for each image or window, and the results are joined.
         copies_heads=vision.fused_qkv and choices.attention == "sdpa",

@@ -20,6 +20,8 @@ _TOWER_FIELDS = (
     "ffn",
     "gated_mlp",
     "activation",
+    "norms_per_layer",
+    "qk_norm",
     "norm",
     "rotary",
     "fused_qkv",

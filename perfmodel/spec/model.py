@@ -44,6 +44,8 @@ class Vision(Struct, frozen=True, kw_only=True, cache_hash=True, omit_defaults=T
     gated_mlp: bool = False
     activation: Activation = "gelu"
     norm: Literal["rms", "layer"] = "layer"
+    norms_per_layer: Annotated[int, Meta(ge=1, le=8)] = 2
+    qk_norm: bool = False
     bias: bool = True
     fused_qkv: bool = False
     layer_scale: bool = False  # each block's output is multiplied by a learned vector

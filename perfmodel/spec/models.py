@@ -27,10 +27,6 @@ _MOST_POINTS = 4
 # What the formulas leave out of some models, by the word that the catalogue uses for it.
 APPROXIMATIONS = {
     "towers": "An image or audio encoder's weights are counted, but not the work that it does.",
-    "tower-norms": (
-        "Gemma 4's vision tower has seven norms in a layer and is modelled with two, so training "
-        "the tower takes more memory than predicted."
-    ),
     "talker": "Only the thinker is modelled. If the talker is loaded, it takes more memory.",
     "uneven-stacks": "The encoder and the decoder differ in size, and are taken as the larger.",
     "deberta": "DeBERTa's attention keeps more scores than BERT's, which it is modelled as.",

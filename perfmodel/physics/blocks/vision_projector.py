@@ -33,8 +33,10 @@ def operators(model: Model, choices: Choices) -> list[Operator]:
         "linear": (vision.hidden, model.hidden),
         "narrowing": (merged, vision.hidden, model.hidden, model.hidden),
     }[vision.projector]
-    for _ in range(vision.projectors):
-        found.append(norm(own, choices, vision.hidden, choices.stream, vision.hidden))
+    for earlier_layer in range(vision.projectors):
+        # These norm a token's patches together, and the others each patch.
+        normed = merged if earlier_layer or vision.projector == "mlp" else vision.hidden
+        found.append(norm(own, choices, vision.hidden, choices.stream, normed))
         given = norm_output(own, choices)
         for index, (inputs, outputs) in enumerate(pairwise(widths)):
             if index == len(widths) - 2 and index:

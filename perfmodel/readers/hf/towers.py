@@ -30,8 +30,6 @@ def read_towers(outer: ModelKeys, shape: Shape) -> None:
     if tower and read and (vision := read(outer, tower)):
         shape["vision"] = vision
         unused = encoder_weights.of_pooling_head(tower, vision["hidden"], vision["ffn"])
-        if read is _gemma4:
-            shape["warnings"].append(APPROXIMATIONS["tower-norms"])
     elif tower:
         unmodelled.append(encoder_weights.of_vision(outer, tower, hidden))
     if audio := outer.section("audio_config"):
@@ -187,6 +185,8 @@ def _gemma4(outer: ModelKeys, tower: ModelKeys) -> Tower:
         "rotary": True,
         "gated_mlp": True,
         "norm": "rms",
+        "norms_per_layer": 4,
+        "qk_norm": True,
         "bias": False,
         "projector": "linear",
     }
