@@ -32,7 +32,7 @@ class Format(Struct, frozen=True, kw_only=True):
     title: str
     framework: str | None  # None for a launcher's file, which serves any framework
     read: Callable[["ConfigKeys"], None]
-    # Runs on the merged draft, for what depends on the other files and the overrides.
+    # Runs on the merged draft, for what depends on the model, the other files and the overrides.
     finish: Callable[["ConfigKeys", Draft], None] | None = None
     canonical: Callable[[str], str] = str  # one spelling for all of a key's
     harmless: str = ""  # patterns of the keys that change neither memory nor speed
@@ -174,6 +174,12 @@ class ConfigKeys:
             raise self.bad_value(key, str(error).rpartition(": ")[2].rstrip("."), name) from None
         self.put(name, value, key)
         return value
+
+    def settle(self, draft: Draft, name: str, value: object, key: str) -> None:
+        """As `put`, for `finish`: on the merged draft, unless it has the field already."""
+        if value is not None and name not in draft.fields:
+            draft.fields[name] = value
+            draft.origins[name] = Origin(self.home(key).name, self.spelling(key))
 
     def assume(self, name: str, value: object, text: str | None = None) -> None:
         """A field's value unless any file gives one. `text` is listed among the defaults used."""

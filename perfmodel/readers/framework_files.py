@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from perfmodel.readers.config_keys import ConfigKeys, Format
 from perfmodel.readers.formats import LAUNCHERS
 from perfmodel.readers.merge import ACCUM, ADAPTERS, GLOBAL, MICRO, OFFLOAD, PRECISION, merge
+from perfmodel.readers.model_choice import settle_model
 from perfmodel.readers.source import Source, load_named
 from perfmodel.spec.draft import Draft
 from perfmodel.spec.errors import InvalidJob, nearest, shown
@@ -39,7 +40,7 @@ def format_named(name: str) -> Format:
 
 
 def merge_frameworks(draft: Draft, sources: Sequence[Source], plain: list[Draft | None]) -> None:
-    """Merge all the sources into `draft`.
+    """Merge all the sources into `draft`, and settle its model.
 
     `plain` holds the layer of each source that is a job file, and last that of the overrides.
     """
@@ -66,6 +67,7 @@ def merge_frameworks(draft: Draft, sources: Sequence[Source], plain: list[Draft 
         )
     for config in configs:
         _apply_defaults(draft, config)
+    settle_model(draft, sources)
     for config in configs:
         if config.format.finish:
             config.format.finish(config, draft)

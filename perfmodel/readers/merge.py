@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from perfmodel.spec.draft import Draft
+from perfmodel.spec.resolve import ADAPTER_KEYS
 from perfmodel.spec.values import as_int
 
 GPUS, NODES, DP = "hardware.gpus", "hardware.nodes", "parallel.dp"
@@ -13,11 +14,10 @@ RECOMPUTE, OFFLOAD = "training.recompute", "training.offload"
 ENGINE, ZERO = "parallel.engine", "parallel.zero"
 _SPLITS = ("parallel.tp", "parallel.pp", "parallel.cp")
 _CARD = tuple(f"hardware.{name}" for name in ("memory_gib", "tflops", "bandwidth_gbs", "link_gbs"))
-_QUANTISED = ("training.quantization", "training.upcast_frozen")
-ADAPTERS = tuple(
-    f"training.{name}"
-    for name in ("lora_rank", "lora_targets", "lora_dropout", "adapter_dtype", "train_embeddings")
-)
+PP, CHUNKS, STAGE_LAYERS = "parallel.pp", "parallel.chunks", "parallel.stage_layers"
+END_STAGES = ("parallel.first_stage_layers", "parallel.last_stage_layers")
+_QUANTISED = ("training.quantization", "training.upcast_frozen", "training.quantize_experts")
+ADAPTERS = tuple(f"training.{name}" for name in (*ADAPTER_KEYS, "train_embeddings"))
 
 
 def merge(draft: Draft, later: Draft) -> None:
@@ -38,6 +38,7 @@ def merge(draft: Draft, later: Draft) -> None:
     draft.unmodelled += later.unmodelled
     draft.unchecked += later.unchecked
     draft.open_questions += later.open_questions
+    draft.guesses += later.guesses
 
 
 def whole_number(fields: Mapping[str, Any], name: str) -> int | None:
@@ -88,13 +89,15 @@ def _stale(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterable[str]:
     if changed("parallel.zero") and old.get("parallel.engine") == "ddp":
         yield "parallel.engine"
     if changed("training.recompute"):
-        yield "training.recompute_fraction"
+        yield from ("training.recompute_fraction", "training.recompute_modules")
     if changed("training.seq_len"):
         yield from ("training.mean_seq_len", "training.document_len")
-    if changed("parallel.pp"):
-        yield from ("parallel.first_stage_layers", "parallel.last_stage_layers")
-    if whole_number(new, "parallel.pp") == 1:
-        yield "parallel.chunks"
+    if changed(PP):
+        yield from END_STAGES
+    if changed(PP, CHUNKS, *END_STAGES, "model.name", "model.layers"):
+        yield STAGE_LAYERS
+    if whole_number(new, PP) == 1:
+        yield CHUNKS
     if whole_number(new, "parallel.tp") == 1:
         yield from ("parallel.sp", "parallel.etp", "parallel.tp_overlap")
 

@@ -9,12 +9,14 @@ from pathlib import Path
 from typing import Any, TypeGuard
 
 from perfmodel.readers.formats import JOB
-from perfmodel.readers.merge import has_shape, whole_number
+from perfmodel.readers.merge import has_shape
 from perfmodel.readers.source import Source, find_named
 from perfmodel.spec.draft import Draft
 from perfmodel.spec.errors import InvalidJob, shown
-from perfmodel.spec.fields import flatten
+from perfmodel.spec.fields import coerce, flatten
+from perfmodel.spec.model import Model
 from perfmodel.spec.models import find_model
+from perfmodel.spec.resolve_model import resolve_model
 
 NAME = "model.name"
 _LONGEST_NAME = 200
@@ -106,10 +108,17 @@ def base_in_name(name: str) -> str | None:
     return None
 
 
-def model_size(draft: Draft, key: str) -> int | None:
-    """A size of the model before it is settled, where the draft or the catalogue has it."""
-    known = find_model(str(draft.fields.get(NAME, ""))) or {}
-    return whole_number(draft.fields, f"model.{key}") or whole_number(known, key)
+def model_of(draft: Draft) -> Model | None:
+    """The draft's model, once it is settled. One that is not valid is left for `resolve`."""
+    try:
+        shape = tuple(
+            (name.removeprefix("model."), coerce(name, value))
+            for name, value in draft.fields.items()
+            if name.startswith("model.") and value is not None
+        )
+        return resolve_model(shape, 0, "")[0]
+    except InvalidJob:
+        return None
 
 
 def shape_draft(shape: Mapping[str, Any]) -> Draft:

@@ -60,7 +60,7 @@ def _read(sources: Sequence[Source], overrides: Mapping[str, object]) -> Draft:
     else:
         for layer in filter(None, layers):
             merge(draft, layer)
-    settle_model(draft, sources)
+        settle_model(draft, sources)
     return draft
 
 

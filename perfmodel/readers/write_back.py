@@ -14,7 +14,7 @@ from perfmodel.spec.job import Job
 from perfmodel.spec.revision import revise
 
 # For a job file, the format that shows what its framework can do.
-_FORMAT_OF = {"transformers": "axolotl", "pytorch": "torchtitan"}
+_FORMAT_OF = {"transformers": "axolotl", "pytorch": "torchtitan", "unsloth": "llama-factory"}
 _ANYWHERE = frozenset({DP, *(name for name in FIELDS if name.startswith("hardware."))})
 # Fields that a change moves along with it, and that a job file may have written out.
 _FOLLOWERS = (ACCUM, GLOBAL, DP, NODES, "parallel.engine", "training.precision")
@@ -93,17 +93,24 @@ def _main_format(draft: Draft) -> Format | None:
     name = draft.formats[0] if draft.formats else None
     if name not in MODULES or name in LAUNCHERS:
         return None
+    return _for_framework(name, draft)
+
+
+def _framework(draft: Draft) -> str:
+    return find_framework(str(draft.fields.get("framework", "transformers")))[0]
+
+
+def _for_framework(name: str, draft: Draft) -> Format:
     kind = format_named(name)
-    return kind.backends.get(draft.fields.get("framework", ""), kind)
+    return kind.backends.get(_framework(draft), kind)
 
 
 def _capable_format(draft: Draft) -> Format | None:
-    framework = find_framework(str(draft.fields.get("framework", "transformers")))[0]
-    own = _main_format(draft)
+    framework, own = _framework(draft), _main_format(draft)
     if own and own.framework == framework:
         return own
     name = _FORMAT_OF.get(framework, framework)
-    return format_named(name) if name in MODULES else None
+    return _for_framework(name, draft) if name in MODULES else None
 
 
 def _spelled(kind: Format, name: str, job: Job, draft: Draft) -> Keys:

@@ -1,10 +1,16 @@
 import json
+from pathlib import Path
 
 import pytest
 
 from perfmodel.readers.read import read
 from perfmodel.spec.fields import flatten
 from perfmodel.spec.resolve import resolve_draft
+
+
+@pytest.fixture
+def files():
+    return Path(__file__).parent / "files"
 
 
 @pytest.fixture
@@ -28,7 +34,13 @@ def understood():
     def check(*files, overrides=(), **expected):
         draft = read(files, {"hardware.gpu": "H100", **dict(overrides)})
         fields = flatten(resolve_draft(draft).job.to_dict())
-        values = {name.rpartition(".")[2]: value for name, value in fields.items()}
+        parts = ("model.mixer.", "model.vision.")  # their fields are asked for as `mixer_heads`
+        values = {
+            name.partition(".")[2].replace(".", "_")
+            if name.startswith(parts)
+            else name.rpartition(".")[2]: value
+            for name, value in fields.items()
+        }
         assert {key: values.get(key) for key in expected} == expected
         return draft
 

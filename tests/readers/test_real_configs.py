@@ -26,7 +26,8 @@ axolotl/examples/llama-3/fft-8b-liger-fsdp.yaml:
    fused_kernels: true, eval_batch: 2}
 axolotl/examples/llama-3/instruct-dpo-lora-8b.yml: {objective: dpo, quantization: int8}
 axolotl/examples/llama-3/lora-8b.yml:
-  {quantization: int8, train_embeddings: true, lora_targets: all-linear, optimizer: adamw-8bit}
+  {quantization: int8, saved_modules: [embeddings, head], lora_targets: all-linear,
+   optimizer: adamw-8bit}
 axolotl/examples/llama-3/qlora-fsdp-70b.yaml:
   {layers: 80, method: qlora, lora_rank: 8, seq_len: 512, engine: fsdp1, zero: 3}
 axolotl/examples/mistral/mixtral/mixtral.yml:
@@ -83,7 +84,8 @@ litgpt/tinyllama.yaml: {layers: 22, global_batch: 512, precision: bf16-amp, comp
 litgpt/tinystories.yaml: {hidden: 288, ffn: 768, tied_embeddings: true, seq_len: 256, grad_accum: 4}
 megatron/deepseekv3_proxy_flex_tp1pp4emp16etp1cp1_release.yaml:
   {gpus: 64, tp: 2, pp: 4, ep: 16, etp: 1, chunks: 2, dense_layers: 3, head_dim: 192, experts: 64,
-   first_stage_layers: 4, last_stage_layers: 3, shared_expert_ffn: 2048, zero: 1}
+   stage_layers: [2, 2, 2, 2, 2, 2, 1, 1], shared_expert_ffn: 2048, zero: 1, mtp_layers: 1,
+   dispatcher: deepep}
 megatron/gpt3_15b_8t_release.yaml:
   {family: gpt, ffn: 24576, kv_heads: 8, vocab: 256000, tp: 8, sp: true, global_batch: 1152,
    activation: squared-relu, tied_embeddings: false, positions: 0, zero: 1}
@@ -144,7 +146,6 @@ def test_no_shared_config_goes_untested(shared):
         ("axolotl/examples/alst/llama3-8b-deepspeed-alst.yaml", "tiled_mlp"),
         ("axolotl/examples/llama-3/3b-fp8-fsdp2.yaml", "flex_attention"),
         ("llama-factory/examples/extras/galore/llama3_full_sft.yaml", "use_galore"),
-        ("megatron/deepseekv3_proxy_flex_tp1pp4emp16etp1cp1_release.yaml", "--mtp-num-layers"),
     ],
 )
 def test_a_setting_that_is_not_modelled_is_named(shared, name, setting):

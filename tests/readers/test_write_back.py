@@ -7,6 +7,7 @@ import pytest
 import yaml
 
 import perfmodel
+from perfmodel.physics.stages import stage_layers
 from perfmodel.readers.read import read
 from perfmodel.readers.write_back import allowed_values, can_run, expressible, keys_to_write
 from perfmodel.spec.errors import InvalidJob
@@ -22,6 +23,11 @@ CHANGES = [
     {"training.recompute": "selective"},
     {"training.recompute": "none"},
     {"training.optimizer": "adamw-8bit"},
+    {"training.optimizer": "adamw-4bit"},
+    {"training.optimizer": "muon"},
+    {"training.compile": True},
+    {"training.dense_mask": False},
+    {"training.recompute": "selective", "training.recompute_modules": ("mlp", "norms")},
     {"training.loss": "chunked"},
     {"training.attention": "flash"},
     {"training.method": "lora"},
@@ -33,12 +39,16 @@ CHANGES = [
     {"parallel.tp": 4},
     {"parallel.pp": 2},
     {"parallel.pp": 2, "parallel.chunks": 2},
+    {"parallel.pp": 1},
+    {"parallel.pp": 4, "parallel.chunks": 1},
     {"parallel.cp": 2},
+    {"parallel.dispatcher": "deepep"},
 ]
 COMPARED = {
     "training": """seq_len micro_batch grad_accum global_batch precision optimizer recompute
-        recompute_fraction method loss lora_rank lora_dropout quantization offload""",
-    "parallel": "dp tp pp cp ep zero chunks",
+        recompute_fraction method loss lora_rank lora_dropout quantization offload frozen_layers
+        images image_tokens recompute_modules saved_modules dense_mask compile compile_loss""",
+    "parallel": "dp tp pp cp ep zero chunks dispatcher",
 }
 TRL = "trl/recipes/zephyr-7b-beta/sft/config_full.yaml"
 CONFIGS = [
@@ -82,7 +92,7 @@ def write_keys(keys, main):
 
 
 def compared(job):
-    return {
+    return {"stage_layers": stage_layers(job)} | {
         key: getattr(getattr(job, part), key)
         for part, keys in COMPARED.items()
         for key in keys.split()
@@ -105,11 +115,9 @@ def copied(shared, names, folder):
     return paths
 
 
-@pytest.mark.parametrize("names", CONFIGS, ids=lambda names: names[-1])
-def test_the_keys_written_into_the_files_give_the_changed_job(shared, tmp_path, names):
-    many = names[0].startswith(("nanotron", "megatron", "torchtitan"))
-    hardware = {"hardware.gpu": "H100", "hardware.gpus": 64 if many else 8}
-    draft = read(copied(shared, names, tmp_path), hardware)
+def assert_round_trips(fresh_files, gpus):
+    hardware = {"hardware.gpu": "H100", "hardware.gpus": gpus}
+    draft = read(fresh_files(), hardware)
     job = resolve_draft(draft).job
     fields, values = expressible(draft), allowed_values(draft)
     wrong, tried = [], 0
@@ -125,7 +133,7 @@ def test_the_keys_written_into_the_files_give_the_changed_job(shared, tmp_path, 
         if not can_run(draft, after):
             continue
         wanted = compared(after)
-        paths = copied(shared, names, tmp_path)
+        paths = fresh_files()
         keys = keys_to_write(draft, job, change)
         write_keys(keys, paths[0])
         got = compared(resolve_draft(read(paths, hardware)).job)
@@ -140,6 +148,56 @@ def test_the_keys_written_into_the_files_give_the_changed_job(shared, tmp_path, 
             )
     assert not wrong, "\n".join(map(str, wrong))
     assert tried >= 3
+
+
+@pytest.mark.parametrize("names", CONFIGS, ids=lambda names: names[-1])
+def test_the_keys_written_into_the_files_give_the_changed_job(shared, tmp_path, names):
+    many = names[0].startswith(("nanotron", "megatron", "torchtitan"))
+    assert_round_trips(lambda: copied(shared, names, tmp_path), 64 if many else 8)
+
+
+@pytest.mark.parametrize("name", ["vlm", "frozen", "muon", "shared-expert", "unsloth-lf"])
+def test_images_frozen_layers_and_unsloth_survive_a_change(files, saved, name):
+    offloading = {"stage": 2, "offload_optimizer": {"device": "cpu"}}
+    saved({"zero_optimization": offloading}, "deepspeed_configs/zero2.json")
+    text = (files / f"{name}.yaml").read_text().replace("-bnb-4bit", "")
+    assert_round_trips(lambda: [saved(yaml.safe_load(text))], 1)
+
+
+MEGATRON = {"num_layers": 16, "hidden_size": 1024, "num_attention_heads": 16, "seq_length": 512}
+MEGATRON |= {"vocab_size": 32000, "micro_batch_size": 1, "global_batch_size": 64, "bf16": True}
+LAYERS = [f"layers.{index}" for index in range(32)]
+PIPED = MEGATRON | {"pipeline_model_parallel_size": 2}
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        PIPED
+        | {"pipeline_model_parallel_layout": "Et*3|(t*5|)*2t*3L", "recompute_activations": True},
+        PIPED
+        | {
+            "num_layers": 14,
+            "account_for_embedding_in_pipeline_split": True,
+            "account_for_loss_in_pipeline_split": True,
+        },
+        MEGATRON | {"num_experts": 8, "moe_layer_recompute": True},
+        MEGATRON | {"recompute_granularity": "selective", "recompute_modules": ["moe_act"]},
+        {"model": {"name": "llama3", "flavor": "8B"}, "compile": {"components": ["loss"]}}
+        | {
+            "parallelism": {"pipeline_parallel_degree": 2, "pipeline_parallel_layers_per_stage": 17}
+        },
+        {"model": {"name": "llama3", "flavor": "8B"}}
+        | {
+            "parallelism": {
+                "pipeline_parallel_degree": 2,
+                "module_fqns_per_model_part": [LAYERS[:20], LAYERS[20:]],
+            }
+        },
+    ],
+)
+def test_stages_and_recomputed_modules_survive_a_change(saved, config):
+    assert_round_trips(lambda: [saved(config)], 8)
 
 
 CUT = "axolotl.integrations.cut_cross_entropy.CutCrossEntropyPlugin"
@@ -233,3 +291,42 @@ def test_a_new_deepspeed_config_needs_the_memory_that_was_promised(tmp_path, zer
     assert after.memory.allocated_gib.value == pytest.approx(
         promised.memory.allocated_gib.value, rel=1e-3
     )
+
+
+@pytest.mark.parametrize(
+    ("change", "pattern"),
+    [
+        ({"parallel.pp": 4}, "M-M*M-M*/*-"),
+        ({"parallel.chunks": 2}, "M-|M*|M-|M*/*-"),
+        ({"parallel.stage_layers": (5, 3)}, "M-M*M|-M*/*-"),
+    ],
+)
+def test_a_hybrids_stages_are_written_into_its_pattern(tmp_path, change, pattern):
+    config = PIPED | {"hybrid_layer_pattern": "M-M|*M-M*/*-"}
+    if "parallel.chunks" in change:
+        change |= {"parallel.stage_layers": None}
+    assert keys_for(tmp_path, config, change, gpus=8)["hybrid_layer_pattern"] == pattern
+
+
+def test_axolotl_is_told_to_quantise_the_experts_that_were_predicted_so(tmp_path):
+    config = {"base_model": "qwen3-30b-a3b", "adapter": "lora", "lora_target_linear": True}
+    keys = keys_for(tmp_path, config, {"training.method": "qlora"})
+    assert (keys["quantize_moe_experts"], keys["lora_target_linear"]) == (True, False)
+    assert {"q_proj", "up_proj"} < set(keys["lora_target_modules"])
+
+
+def test_unsloth_is_offered_none_of_what_it_decides_itself(files):
+    own, plain = (
+        read([files / "unsloth-lf.yaml"]),
+        read([{"model": "gpt2", "framework": "unsloth"}]),
+    )
+    for draft in (own, plain):
+        assert {"training.micro_batch", "training.method"} < expressible(draft)
+        assert expressible(draft).isdisjoint({"training.recompute", "parallel.zero", "parallel.tp"})
+
+
+def test_a_suggestion_for_unsloth_is_written_in_llama_factorys_keys(files, saved):
+    config = load_document(files / "unsloth-lf.yaml") | {"per_device_train_batch_size": 64}
+    keys = perfmodel.predict(saved(config), gpu="T4").suggestions[0].own_keys
+    assert keys.keys() == {"per_device_train_batch_size", "gradient_accumulation_steps"}
+    assert perfmodel.predict(saved(config | keys), gpu="T4").verdict == "fits"

@@ -3,11 +3,11 @@
 from perfmodel.readers.config_keys import ConfigKeys, Format
 from perfmodel.readers.frameworks import accelerate, choices, fsdp, trainer
 from perfmodel.readers.frameworks.axolotl_keys import SPELLINGS, runs
-from perfmodel.readers.frameworks.choices import FEWER_TRAINED, METHOD, TARGETS
+from perfmodel.readers.frameworks.axolotl_trained import read_adapters, settle_trained
 from perfmodel.readers.merge import ACCUM, GPUS, LOSS, MICRO, PRECISION, RECOMPUTE, whole_number
+from perfmodel.readers.model_choice import model_of
 from perfmodel.spec.draft import Draft
-from perfmodel.spec.errors import InvalidJob
-from perfmodel.spec.gpus import find_gpu
+from perfmodel.spec.gpu import Gpu
 from perfmodel.spec.spellings import items_in
 
 _OLD_ATTENTION = {
@@ -18,7 +18,6 @@ _OLD_ATTENTION = {
 }
 _LIGER = "axolotl.integrations.liger.LigerPlugin"
 _KNOWN_PLUGINS = ("liger", "cutcrossentropy", "expertparallel", "swanlab", "lmeval")
-_PARTLY_FROZEN = "unfrozen_parameters lisa_n_layers spectrum_top_fraction"
 _LORA_KERNELS = ("lora_mlp_kernel", "lora_qkv_kernel", "lora_o_kernel", "lora_embedding_kernel")
 
 _UNMODELLED = {
@@ -27,19 +26,15 @@ _UNMODELLED = {
     " ".join(_LORA_KERNELS): "fused adapter kernels are faster and save memory",
     "unsloth_lora_mlp unsloth_lora_qkv unsloth_lora_o use_kernels": "custom kernels",
     "peft_use_dora": "DoRA's extra work and memory",
-    "lora_target_parameters": "adapters on the experts' weights",
-    "peft_layers_to_transform": "adapters are taken to be on every layer",
     "qat": "fake quantization adds work and memory",
     "layer_offloading": "frozen layers wait on the host",
     "selective_checkpointing": "some activations are kept through recomputation",
-    "quantize_moe_experts": "how the experts are quantised",
     "auto_find_batch_size": "the batch is halved after an OOM",
     "gpu_memory_limit max_memory": "layers are spread over devices by size",
     "use_scattermoe use_sonicmoe fused_attn_kernel": "custom kernels",
     "device_map": "layers may be spread over the GPUs",
     "deepcompile": "DeepSpeed's compiler",
     "generate_samples do_causal_lm_eval": "text is generated during training",
-    "processor_type": "images and audio add activations",
 }
 _HARMLESS = r"""strict model_type tokenizer_\w+ base_model_config cls_model_config is_\w+_model
 (test_|pretraining_)?datasets? special_tokens tokens eot_tokens added_tokens_overrides num_epochs
@@ -56,9 +51,10 @@ qlora_sharded_model_loading fsdp_final_state_dict_type heads_k_stride ring_attn_
 chunked_cross_entropy_num_chunks liger_\w+ model_quantization_config_kwargs streaming_\w+
 pretrain_multipack_\w+ num_labels center_rewards_coefficient fix_untrained_tokens profiler_\w+
 flash_attn_(rms_norm|fuse_qkv|fuse_mlp|cross_entropy) batch_flattening reinit_weights
-eval_causal_lm_metrics curriculum_sampling eta_min gptq_\w+ image_\w+ jagged_\w+ relora\w* dion_\w+
+eval_causal_lm_metrics curriculum_sampling eta_min gptq_\w+ jagged_\w+ relora\w* dion_\w+
 qgalore_\w+ use_eaft eaft_k quantization base_model_ignore_patterns eval_table_\w+
-lisa_(step_interval|layers_attribute) spectrum_model_name llama4_linearized_experts"""
+image_resize_algorithm lisa_(step_interval|layers_attribute) spectrum_model_name
+llama4_linearized_experts"""
 
 
 def _read(config: ConfigKeys) -> None:
@@ -74,7 +70,7 @@ def _read(config: ConfigKeys) -> None:
     _read_precision(config)
     _read_recomputation(config)
     _read_kernels(config)
-    _read_adapters(config, name)
+    read_adapters(config, name)
     trainer.read_optim(config, "optimizer")
     trainer.read_engine(config, fsdp_version=1)
     _read_mesh(config)
@@ -152,13 +148,13 @@ def _read_kernels(config: ConfigKeys) -> None:
         if config.flag(key):
             config.put("training.attention", kind, key)
     choices.read_attention(config, "attn_implementation")
-    experts = config.word("experts_implementation")
-    if experts:
-        config.put("training.grouped_experts", experts != "eager", "experts_implementation")
-    if experts not in ("", "grouped_mm", "eager"):
-        config.unmodelled("experts_implementation", "this kernel for the experts")
 
     plugins = [plugin.rpartition(".")[2] for plugin in config.words("plugins")]
+    if "kernelsplugin" in plugins and not any(map(config.on, ("use_scattermoe", "use_sonicmoe"))):
+        config.put(choices.GROUPED, False, "plugins")  # its default is eager
+    choices.read_experts(config, "experts_implementation")
+    if "expertparallelplugin" in plugins:
+        config.put("parallel.dispatcher", "deepep", "plugins")
     for plugin in plugins:
         if not plugin.startswith(_KNOWN_PLUGINS):
             config.draft.unmodelled.append(f"plugins: {plugin[:60]!r} (what this plugin does)")
@@ -178,45 +174,6 @@ def _read_kernels(config: ConfigKeys) -> None:
     if config.on("rl"):  # these trainers ask the model for its logits
         key = "dpo_use_liger_kernel"
         config.put(LOSS, "chunked" if config.flag(key) else "standard", key)
-
-
-def _read_adapters(config: ConfigKeys, name: object) -> None:
-    config.assume("training.upcast_frozen", False)  # it casts norms and embeddings back to 16 bits
-    adapter = config.word("adapter")
-    quantization = choices.quantization_in(name)
-    for key, kind in (("gptq", "gptq4"), ("load_in_8bit", "int8"), ("load_in_4bit", "nf4")):
-        if config.flag(key):
-            quantization = kind
-    if config.key("model_quantization_config") and not config.on(
-        "model_quantization_config_kwargs.dequantize"
-    ):
-        config.unmodelled("model_quantization_config", "the weights are taken as 16-bit")
-    if not config.on("adapter"):
-        config.assume(METHOD, "full")
-        config.unmodelled_if_on({_PARTLY_FROZEN: "the other weights are frozen"}, FEWER_TRAINED)
-        for key in ("load_in_4bit", "load_in_8bit"):
-            if config.flag(key) and METHOD not in config.given:
-                message = f"{key} freezes the weights, but there is no adapter. Add adapter: qlora."
-                raise config.refusal(key, message, METHOD)
-        config.skip(*(key for key in config.values if key.startswith("lora_")))
-        return
-    if adapter not in ("lora", "qlora"):
-        config.unmodelled("adapter", "this adapter is taken as LoRA")
-    config.unmodelled_if_on(
-        {"unfrozen_parameters": "which weights these patterns train"},
-        {"training.train_embeddings": True},
-    )
-    choices.put_adapters(config, quantization or ("nf4" if adapter == "qlora" else None), "adapter")
-    config.take("training.lora_rank", "lora_r")
-    config.take("training.lora_dropout", "lora_dropout")
-    if config.flag("lora_target_linear"):
-        config.skip("lora_target_modules")
-        config.put(TARGETS, "all-linear", "lora_target_linear")
-    elif not choices.read_targets(config, "lora_target_modules"):
-        config.assume(TARGETS, "qv", "lora_target_modules: q_proj and v_proj")
-    choices.read_saved_modules(config, "lora_modules_to_save")
-    if config.flag("peft_autocast_adapter_dtype") is False:
-        config.put("training.adapter_dtype", "bf16", "peft_autocast_adapter_dtype")
 
 
 def _read_mesh(config: ConfigKeys) -> None:
@@ -239,18 +196,21 @@ def _finish(config: ConfigKeys, draft: Draft) -> None:
     fsdp.settle_replicas(draft, config.number("dp_replicate_size"))
     if config.real("val_set_size") or config.on("test_datasets"):
         fields.setdefault("training.eval_batch", whole_number(fields, MICRO) or 1)
-    if PRECISION not in draft.origins and PRECISION not in config.given and not _has_bf16(draft):
+    gpu = choices.gpu_in(draft)
+    if model := model_of(draft):
+        settle_trained(config, draft, model)
+        # axolotl requires flash-linear-attention, except on Arm hosts. mamba_ssm is an extra.
+        if model.mixer and model.mixer.kind == "gated-delta" and not _has_arm_host(gpu):
+            fields.setdefault(choices.MIXER_KERNELS, True)
+    if PRECISION not in draft.origins and PRECISION not in config.given and gpu and not gpu.bf16:
         fields[PRECISION] = "fp16"
     # axolotl's own FSDP2 set-up leaves out accelerate's upcast of the weights to fp32.
     if fields.get("parallel.engine") == "fsdp2" and fields[PRECISION] == "bf16":
         fields[PRECISION] = "bf16-pure"
 
 
-def _has_bf16(draft: Draft) -> bool:
-    try:
-        return find_gpu(str(draft.fields.get("hardware.gpu", "")))[0].bf16
-    except InvalidJob:
-        return True  # `resolve` reports the GPU
+def _has_arm_host(gpu: Gpu | None) -> bool:
+    return gpu is not None and gpu.name.startswith(("GH", "GB"))
 
 
 FORMAT = Format(

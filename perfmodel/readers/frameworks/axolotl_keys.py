@@ -1,8 +1,24 @@
 """A job's fields in axolotl's keys."""
 
+import math
+
 from perfmodel.readers.config_keys import Keys, Spelling
-from perfmodel.readers.frameworks import choices, trainer
-from perfmodel.readers.frameworks.choices import METHOD, TARGETS
+from perfmodel.readers.frameworks import adapters, images, trainer
+from perfmodel.readers.frameworks.axolotl_trained import (
+    LAYERS,
+    MODULES,
+    PARAMETERS,
+    QUANTISES_EXPERTS,
+    UNFROZEN,
+)
+from perfmodel.readers.frameworks.choices import (
+    GROUPED,
+    METHOD,
+    QUANTISED_EXPERTS,
+    QUANTIZATION,
+    TARGETS,
+)
+from perfmodel.readers.frameworks.frozen import FROZEN
 from perfmodel.readers.merge import ACCUM, GPUS, LOSS, MICRO, RECOMPUTE
 from perfmodel.spec.draft import Draft
 from perfmodel.spec.job import Job
@@ -21,19 +37,58 @@ def runs(job: Job, draft: Draft) -> bool:
     plain = job.training.method == "full" and "8bit" not in job.training.optimizer
     plain = plain and (job.parallel.engine, job.parallel.zero) != ("deepspeed", 3)
     pairs_fit = trainer.has_loss(job, draft) or draft.fields.get(LOSS) == job.training.loss
+    if job.training.method != "full" and job.training.train_embeddings:
+        return False  # beside adapters, it trains only a copy of them
     return pairs_fit and (job.parallel.tp == 1 or plain)
 
 
-def _method_keys(job: Job, _: Draft) -> Keys:
+def _method_keys(job: Job, draft: Draft) -> Keys:
     training = job.training
-    adapter = "lora" if training.quantization == "int8" else training.method
-    return {"adapter": None if adapter == "full" else adapter, **trainer.quantization_keys(job)}
+    adapter = "qlora" if training.quantization in ("nf4", "gptq4") else "lora"
+    keys: Keys = {"adapter": None if training.method == "full" else adapter}
+    keys |= trainer.quantization_keys(job) | _frozen_keys(job, draft)
+    if job.model.experts:
+        keys |= {QUANTISES_EXPERTS: _quantises_experts(job, draft), **_target_keys(job, draft)}
+    return keys
 
 
-def _target_keys(job: Job, _: Draft) -> Keys:
-    if job.training.lora_targets == "all-linear":
+def _quantises_experts(job: Job, draft: Draft) -> bool:
+    """A change to QLoRA was predicted with quantised experts, so the file must ask for them."""
+    training = job.training
+    if not job.model.experts or training.quantization not in ("nf4", "int8"):
+        return False
+    if training.quantize_experts is None:
+        return training.quantization != draft.fields.get(QUANTIZATION)
+    return training.quantize_experts
+
+
+def _target_keys(job: Job, draft: Draft) -> Keys:
+    """axolotl refuses `lora_target_linear` beside quantised experts."""
+    if job.training.method == "full":
+        return {}
+    if job.training.lora_targets == "all-linear" and not _quantises_experts(job, draft):
         return {"lora_target_linear": True}
-    return {"lora_target_linear": False, "lora_target_modules": choices.module_names(job)}
+    return {
+        "lora_target_linear": False,
+        MODULES: adapters.module_names(job),
+        PARAMETERS: adapters.parameter_names(job),
+    }
+
+
+def _frozen_keys(job: Job, _: Draft) -> Keys:
+    training = job.training
+    layers = list(range(training.frozen_layers, job.model.layers))
+    if not training.frozen_layers or training.method != "full":
+        return {UNFROZEN: None, LAYERS: layers if training.frozen_layers else None}
+    inside = "model.language_model" if job.model.vision else "model"
+    names = [f"{inside}.layers.{index}." for index in layers]
+    names += [f"{inside}.embed_tokens", "lm_head"] * training.train_embeddings
+    return {UNFROZEN: names, LAYERS: None}
+
+
+def _image_keys(job: Job, _: Draft) -> Keys:
+    pixels = images.pixels_of(job)
+    return {"image_size": math.isqrt(pixels)} if pixels else {}
 
 
 def _loss_keys(job: Job, draft: Draft) -> Keys:
@@ -90,7 +145,13 @@ SPELLINGS: dict[str, Spelling] = {
         "attn_implementation": trainer.ATTENTION_NAMES[job.training.attention]
     },
     METHOD: _method_keys,
-    "training.quantization": _method_keys,
+    QUANTIZATION: _method_keys,
+    QUANTISED_EXPERTS: _method_keys,
+    FROZEN: _frozen_keys,
+    GROUPED: lambda job, _: {
+        "experts_implementation": "eager" if job.training.grouped_experts is False else "grouped_mm"
+    },
+    images.TOKENS: _image_keys,
     "training.lora_rank": "lora_r",
     TARGETS: _target_keys,
 }

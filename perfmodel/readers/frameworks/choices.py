@@ -1,26 +1,32 @@
-"""Optimizers, attention kernels and adapters, by the names that the frameworks share."""
+"""Optimizers, kernels and quantised formats, by the names that the frameworks share."""
 
 import re
 
 from perfmodel.readers.config_keys import ConfigKeys, Keys
 from perfmodel.spec.draft import Draft
+from perfmodel.spec.errors import InvalidJob
+from perfmodel.spec.gpu import Gpu
+from perfmodel.spec.gpus import find_gpu
 from perfmodel.spec.job import Job
-from perfmodel.spec.spellings import LORA_ROLES, lora_targets
+from perfmodel.spec.model import Model
+from perfmodel.spec.spellings import target_roles
 
 OPTIMIZER, METHOD, TARGETS = "training.optimizer", "training.method", "training.lora_targets"
+QUANTIZATION, QUANTISED_EXPERTS = "training.quantization", "training.quantize_experts"
+GROUPED, MIXER_KERNELS = "training.grouped_experts", "training.mixer_kernels"
 
 # Jobs that bound the memory of a setting which isn't modelled.
 LESS_STATE: Keys = {OPTIMIZER: "sgd"}
 FEWER_TRAINED: Keys = {METHOD: "lora"}
 
 _ADAMW = re.compile(
-    r"(paged)?(fused|cpu|deepspeedcpu)?adamw?(torch|bnb|hf|apex)?(fused|8bit|32bit)?"
+    r"(paged|ao)?(fused|cpu|deepspeedcpu)?adamw?(torch|bnb|hf|apex)?(fused|4bit|8bit|32bit)?"
 )
-_PRESET_ROLES = {"qv": ("q", "v"), "attention": LORA_ROLES[:4], "all-linear": LORA_ROLES[:-1]}
-_ANY_PROJECTION = re.compile(r"\(([\w|]+)\)_proj")
+_OTHER_OPTIMIZERS = {"adafactor": "adafactor", "sgd": "sgd", "muon": "muon", "distmuon": "muon"}
 _QUANTISED_NAMES = (
     (r"gptq.*(int8|8-?bit)", "gptq8"),
-    (r"gptq|awq|w4a16|nvfp4", "gptq4"),
+    (r"nvfp4", "nvfp4"),
+    (r"gptq|awq|w4a16", "gptq4"),
     (r"bnb-4bit|nf4", "nf4"),
     (r"bnb-8bit", "int8"),
 )
@@ -32,10 +38,12 @@ def read_optimizer(config: ConfigKeys, *keys: str) -> str:
     if key is None:
         return ""
     name = re.sub(r"[^a-z0-9]", "", config.word(key).rpartition(".")[2])
-    small = "8bit" in name or "4bit" in name or "fp8" in name
+    small = "8bit" in name or "fp8" in name
     optimizer = "paged-" * name.startswith("paged") + "adamw" + "-8bit" * small
-    if name in ("adafactor", "sgd"):
-        optimizer = name
+    if "4bit" in name:
+        optimizer = "adamw-4bit"
+    if name in _OTHER_OPTIMIZERS:
+        optimizer = _OTHER_OPTIMIZERS[name]
     elif not _ADAMW.fullmatch(name):
         config.unmodelled(key, f"this optimizer is taken as {optimizer}", LESS_STATE)
     config.put(OPTIMIZER, optimizer, key)
@@ -63,34 +71,26 @@ def read_attention(config: ConfigKeys, *keys: str) -> bool:
     return True
 
 
-def read_targets(config: ConfigKeys, *keys: str) -> bool:
-    """Read the modules that get adapters: names, or a pattern. Returns whether any were given."""
-    key = config.key(*keys)
-    if key is None or not config.words(key):
-        return False
-    value = config.values[key]
-    text = " ".join(map(str, value)) if isinstance(value, list | tuple | set) else str(value)
-    if "|" in text or "*" in text:  # a pattern is searched for names, and never matched
-        stems = [stem for group in _ANY_PROJECTION.findall(text) for stem in group.split("|")]
-        names = [*re.findall(r"\w+_proj", text), *(f"{stem}_proj" for stem in stems)]
-    else:
-        names = config.words(key)
+def read_experts(config: ConfigKeys, key: str) -> None:
+    """Read transformers' `experts_implementation`."""
+    if name := config.word(key):
+        config.put(GROUPED, name != "eager", key)
+    if name not in ("", "auto", "grouped_mm", "eager"):
+        config.unmodelled(key, "this kernel for the experts is taken as grouped_mm")
+
+
+def gpu_in(draft: Draft) -> Gpu | None:
+    """One that is not known is left for `resolve` to refuse."""
     try:
-        config.put(TARGETS, lora_targets(names), key)
-    except ValueError:
-        config.put(TARGETS, "all-linear", key)
-        config.unmodelled(key, "some of these modules are unknown, so all linear ones are adapted")
-    return True
+        return find_gpu(str(draft.fields.get("hardware.gpu", "")))[0]
+    except InvalidJob:
+        return None
 
 
-def read_saved_modules(config: ConfigKeys, *keys: str) -> None:
-    """Modules that are trained whole beside the adapters."""
-    modules = config.words(*keys)
-    embeddings = [name for name in modules if re.search("embed|lm_head|wte", name)]
-    if embeddings:
-        config.put("training.train_embeddings", True, *keys)
-    if any(not re.search("norm|score|classifier", name) for name in {*modules} - {*embeddings}):
-        config.unmodelled(config.key(*keys) or "", "these modules are trained whole")
+def is_before_hopper(draft: Draft) -> bool:
+    """torchtitan and torchtune loop over the experts below compute capability 9.0."""
+    gpu = gpu_in(draft)
+    return bool(gpu and gpu.vendor == "nvidia" and gpu.architecture not in ("hopper", "blackwell"))
 
 
 def quantization_in(name: object) -> str | None:
@@ -101,17 +101,26 @@ def quantization_in(name: object) -> str | None:
 
 def put_adapters(config: ConfigKeys, quantization: str | None, *keys: str) -> None:
     config.put(METHOD, "qlora" if quantization else "lora", *keys)
-    config.put("training.quantization", quantization, *keys)
+    config.put(QUANTIZATION, quantization, *keys)
+
+
+def settle_quantization(config: ConfigKeys, draft: Draft, model: Model, *stacking: str) -> None:
+    """`stacking` are keys that only work on experts which are bare parameters.
+
+    bitsandbytes replaces linear modules, so it leaves such experts in 16 bits.
+    """
+    kind = config.draft.fields.get(QUANTIZATION)
+    if kind != draft.fields.get(QUANTIZATION):
+        return
+    if kind == "nvfp4" and not model.experts:  # such a checkpoint has all its layers in 4 bits
+        draft.fields[QUANTIZATION] = "gptq4"
+    if kind in ("nf4", "int8") and model.experts:
+        for key in filter(config.on, stacking):
+            config.settle(draft, QUANTISED_EXPERTS, False, key)
 
 
 def roles_of(job: Job) -> tuple[str, ...]:
-    targets = job.training.lora_targets or ()
-    return _PRESET_ROLES[targets] if isinstance(targets, str) else targets
-
-
-def module_names(job: Job) -> list[str]:
-    """The adapted modules as transformers' Llama names them."""
-    return ["lm_head" if role == "head" else f"{role}_proj" for role in roles_of(job)]
+    return target_roles(job.training.lora_targets or ())
 
 
 def key_in_file(draft: Draft, name: str, *keys: str) -> str:

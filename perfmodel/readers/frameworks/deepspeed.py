@@ -6,7 +6,7 @@ from typing import Any
 from perfmodel.readers.config_keys import ConfigKeys, Format, Keys
 from perfmodel.readers.frameworks.choices import read_optimizer
 from perfmodel.readers.merge import ACCUM, DP, ENGINE, GLOBAL, MICRO, OFFLOAD, ZERO, merge
-from perfmodel.readers.model_choice import model_size
+from perfmodel.readers.model_choice import model_of
 from perfmodel.spec.draft import Draft, Origin
 from perfmodel.spec.errors import shown
 from perfmodel.spec.job import Job
@@ -81,8 +81,8 @@ def assume_bucket(config: ConfigKeys) -> None:
 def settle_bucket(config: ConfigKeys, draft: Draft, at: str = "") -> None:
     """The Trainer fills an `auto` bucket with the square of the hidden size."""
     automatic = config.word(f"{at}zero_optimization.reduce_bucket_size") == "auto"
-    if automatic and (hidden := model_size(draft, "hidden")):
-        draft.fields.setdefault(BUCKET, _bucket_mb(hidden**2))
+    if automatic and (model := model_of(draft)):
+        draft.fields.setdefault(BUCKET, _bucket_mb(model.hidden**2))
 
 
 def _bucket_mb(elements: float) -> float:

@@ -1,9 +1,13 @@
 """LLaMA-Factory's v1 YAML, which has a trainer and keys of its own."""
 
 from perfmodel.readers.config_keys import ConfigKeys, Format, Keys
-from perfmodel.readers.frameworks import choices, deepspeed, fsdp, trainer
+from perfmodel.readers.frameworks import adapters, choices, deepspeed, fsdp, images, trainer
 from perfmodel.readers.frameworks.choices import FEWER_TRAINED, METHOD, TARGETS
+from perfmodel.readers.frameworks.frozen import trains_weights
+from perfmodel.readers.frameworks.llama_factory_keys import keeps_frozen_layers
+from perfmodel.readers.frameworks.llama_factory_trained import keep_frozen_in_16_bits, settle_freeze
 from perfmodel.readers.merge import DP, GLOBAL, MICRO, PRECISION, RECOMPUTE
+from perfmodel.readers.model_choice import model_of
 from perfmodel.spec.draft import Draft
 from perfmodel.spec.job import Job
 
@@ -33,9 +37,12 @@ def _read(config: ConfigKeys) -> None:
     elif config.key("pref_loss", "pref_beta") or "dpo" in config.word("train_dataset"):
         config.put("training.objective", "dpo", "pref_loss", "train_dataset")
         config.draft.assumptions.append("the config is taken as DPO, by its keys or its dataset")
-    if "liger" in config.word("kernel_config.name"):
+    kernels = set(config.words("kernel_config.name")) - {"auto"}
+    if "flash-linear-attention" in kernels:
+        config.put(choices.MIXER_KERNELS, True, "kernel_config.name")
+    if any("liger" in name for name in kernels):
         trainer.put_liger(config, "kernel_config.name")
-    elif config.word("kernel_config.name") not in ("", "auto"):
+    elif kernels - {"flash-linear-attention"}:
         config.unmodelled("kernel_config.name", "custom kernels")
     if "dynamic" in config.word("batching_strategy"):
         config.unmodelled("batching_strategy", "batches of changing size")
@@ -48,8 +55,8 @@ def _read_adapters(config: ConfigKeys) -> None:
     kind = config.word("peft_config.name")
     if kind != "lora":
         config.assume(METHOD, "full")
-        if kind:
-            config.unmodelled("peft_config.name", "most layers are frozen", FEWER_TRAINED)
+        if kind not in ("", "freeze"):
+            config.unmodelled("peft_config.name", "all weights are taken as trained", FEWER_TRAINED)
         return
     bits = config.number("quant_config.quantization_bit")
     quantised = config.on("quant_config.name") or bits
@@ -57,9 +64,9 @@ def _read_adapters(config: ConfigKeys) -> None:
     choices.put_adapters(config, quantization, "peft_config.name")
     config.take("training.lora_rank", "peft_config.r", default=8)
     config.take("training.lora_dropout", "peft_config.lora_dropout", default=0.05)
-    if not choices.read_targets(config, "peft_config.target_modules"):
+    if not adapters.read_targets(config, "peft_config.target_modules"):
         config.assume(TARGETS, "all-linear", "peft_config.target_modules: all")
-    choices.read_saved_modules(config, "peft_config.modules_to_save")
+    adapters.read_saved_modules(config, "peft_config.modules_to_save")
     config.assume("training.upcast_frozen", False)
 
 
@@ -83,6 +90,16 @@ def _read_layout(config: ConfigKeys) -> None:
 
 
 def _finish(config: ConfigKeys, draft: Draft) -> None:
+    if model := model_of(draft):
+        whole, targets = trains_weights(draft), "peft_config.target_modules"
+        if whole and config.word("peft_config.name") == "freeze":
+            settle_freeze(config, draft, model, "peft_config.name", "peft_config.")
+            keep_frozen_in_16_bits(draft)
+        elif not whole:
+            adapters.settle_layers(config, draft, model, targets)
+        trained = whole or adapters.adapts_tower(config, draft, model, targets)
+        sign = "model" if images.is_named_for_vision(config, "model", "train_dataset") else None
+        images.settle_images(config, draft, model, sign=sign, trained=trained)
     fsdp.fewest_gpus_for_experts(draft)
     fsdp.settle_replicas(draft, config.number("mp_replicate_size"))
 
@@ -139,5 +156,7 @@ FORMAT = Format(
         "parallel.cp": "cp_size dist_config.cp_size",
     },
     choices=trainer.CHOICES,
-    runs=lambda job, _: "activations" not in job.training.offload,
+    runs=lambda job, draft: (
+        "activations" not in job.training.offload and keeps_frozen_layers(job, draft)
+    ),
 )

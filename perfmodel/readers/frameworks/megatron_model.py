@@ -2,8 +2,14 @@
 
 import re
 
-from perfmodel.readers.arithmetic import worked_out
 from perfmodel.readers.config_keys import ConfigKeys
+from perfmodel.readers.frameworks.megatron_layers import (
+    HYBRID,
+    has_latent_layers,
+    hybrid_stages,
+    layer_choice,
+    read_layers,
+)
 from perfmodel.readers.merge import names_a_model
 from perfmodel.spec.models import find_model
 
@@ -16,17 +22,14 @@ _TOKENIZERS = {
 _USUAL_VOCAB, _VOCAB_RANGE = 131072, (32000, 262144)  # Llama 2's, and Gemma 3's
 _SWIGLU_MULTIPLE = 64
 _LATENT = {"kv_lora_rank": 512, "qk_head_dim": 128, "qk_pos_emb_head_dim": 64, "v_head_dim": 128}
-_UNMODELLED = {
-    "mtp_num_layers": "multi-token prediction adds a layer and more logits",
-    "hybrid_layer_pattern hybrid_override_pattern is_hybrid_model": "Mamba, taken as attention",
-    "experimental_attention_variant": "this attention is taken as the usual one",
-    "vision_model_type": "the image encoder",
-    "moe_latent_size": "the experts' latent projection",
-}
 
 
 def read_model(config: ConfigKeys) -> None:
-    layers = config.take("model.layers", "num_layers", "encoder_num_layers")
+    if layers := len("".join(hybrid_stages(config))):  # the pattern overrules --num-layers
+        config.put("model.layers", layers, *HYBRID)
+        config.skip("num_layers")
+    else:
+        layers = config.take("model.layers", "num_layers", "encoder_num_layers")
     hidden = config.take("model.hidden", "hidden_size")
     heads = config.take("model.heads", "num_attention_heads")
     if not (layers and hidden and heads):
@@ -69,9 +72,10 @@ def read_model(config: ConfigKeys) -> None:
         "fused_qkv": True,
         "fused_gate_up": gated,
         "qk_norm": config.on("qk_layernorm"),
+        "attention_gate": config.on("attention_output_gate"),
     }
     for field, value in traits.items():
-        config.put(f"model.{field}", value, "num_layers")
+        config.put(f"model.{field}", value, "num_layers", "hidden_size")
     config.take("model.dropout", "hidden_dropout", default=0.1)
     config.take("model.attention_dropout", "attention_dropout", default=0.1)
     if family == "t5":
@@ -79,7 +83,8 @@ def read_model(config: ConfigKeys) -> None:
     _read_vocabulary(config)
     _read_experts(config, layers)
     _read_latent_attention(config)
-    config.unmodelled_if_on(_UNMODELLED)
+    read_layers(config, layers, hidden, heads)
+    config.unmodelled_if_on({"vision_model_type": "the image encoder"})
 
 
 def _family(config: ConfigKeys, gated: bool) -> str:
@@ -97,19 +102,9 @@ def _read_window(config: ConfigKeys, layers: int) -> None:
         return
     config.put("model.sliding_window", int(left[0]), "window_size")
     key = "window_attn_skip_freq"
-    if pattern := _layer_pattern(config, key):
+    if pattern := layer_choice(config, key):
         full = pattern.count(0) if isinstance(pattern, list) else layers // pattern
         config.put("model.full_attention_layers", min(full, layers), key)
-
-
-def _layer_pattern(config: ConfigKeys, key: str) -> int | list[int] | None:
-    """Every so many layers, or a 0 or 1 for each."""
-    if not config.key(key):
-        return None
-    pattern = worked_out(config.word(key).replace("'", "").replace("\\", ""))
-    if not pattern or (isinstance(pattern, int) and pattern < 0):
-        raise config.bad_value(key, "write a number, or a list of 0 and 1")
-    return pattern
 
 
 def _read_vocabulary(config: ConfigKeys) -> None:
@@ -150,8 +145,9 @@ def _read_experts(config: ConfigKeys, layers: int) -> None:
     config.take("model.experts_per_token", "moe_router_topk", "topk", default=1 if fork else 2)
     config.take("model.expert_ffn", "moe_ffn_hidden_size")
     config.take("model.shared_expert_ffn", "moe_shared_expert_intermediate_size")
+    config.take("model.expert_hidden", "moe_latent_size")
     key = "expert_interval" if fork else "moe_layer_freq"
-    if pattern := _layer_pattern(config, key) or 2 * fork:
+    if pattern := layer_choice(config, key) or 2 * fork:
         sparse = sum(pattern) if isinstance(pattern, list) else -(-layers // pattern)
         config.put("model.dense_layers", max(layers - sparse, 0), key)
 
@@ -159,7 +155,7 @@ def _read_experts(config: ConfigKeys, layers: int) -> None:
 def _read_latent_attention(config: ConfigKeys) -> None:
     sizes = {key: config.number(key) or usual for key, usual in _LATENT.items()}
     rank = config.number("q_lora_rank")
-    if config.on("multi_latent_attention"):
+    if config.on("multi_latent_attention") or has_latent_layers(config):
         fields = {
             "q_lora_rank": rank,
             "kv_lora_rank": sizes["kv_lora_rank"],

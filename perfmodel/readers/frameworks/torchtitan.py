@@ -4,6 +4,14 @@ import re
 
 from perfmodel.readers.config_keys import ConfigKeys, Format, Keys
 from perfmodel.readers.frameworks import choices, fsdp
+from perfmodel.readers.frameworks.torchtitan_pipeline import (
+    BATCH,
+    LOOPED_CHUNKS,
+    keys_of,
+    read_pipeline,
+    settle_stages,
+    stage_keys,
+)
 from perfmodel.readers.merge import (
     ACCUM,
     DP,
@@ -15,15 +23,16 @@ from perfmodel.readers.merge import (
     ZERO,
     whole_number,
 )
+from perfmodel.readers.model_choice import model_of
 from perfmodel.spec.draft import Draft
 from perfmodel.spec.errors import shown
 from perfmodel.spec.job import Job
 from perfmodel.spec.models import find_model
 
-_BATCH = ("training.local_batch_size", "training.batch_size")
 _MODE, _OPTION = "activation_checkpoint.mode", "activation_checkpoint.selective_ac_option"
 _COMPILE = ("compile.enable", "training.compile")
-_LOOPED_CHUNKS = 2  # stages on each rank under a looped schedule, unless the file says otherwise
+_COMPONENTS = "compile.components"
+_DISPATCHERS = {"standard": "all-to-all", "deepep": "deepep"}
 
 # The flavors whose names aren't `NAME-FLAVOR` in the catalogue.
 _FLAVORS = {
@@ -42,11 +51,7 @@ validation model\.(hf_assets_path|tokenizer_path|print_after_conversion) quantiz
 compile\.backend optimizer\.(lr|beta\d|eps|weight_decay)
 activation_checkpoint\.(early_stop|preserve_rng_state)
 training\.(dataset\w*|max_norm|steps|warmup_steps|gc_\w+|seed|dataloader) fault_tolerance
-\w+\.context_parallel_(load_balancer|rotate_method) \w+\.pipeline_parallel_\w+_stage_less_layers"""
-
-
-def _keys(name: str) -> tuple[str, ...]:
-    return tuple(f"{section}.{name}" for section in ("parallelism", "training", "experimental"))
+\w+\.context_parallel_(load_balancer|rotate_method)"""
 
 
 def _read(config: ConfigKeys) -> None:
@@ -69,14 +74,15 @@ def _read(config: ConfigKeys) -> None:
 
 
 def _read_compile(config: ConfigKeys) -> None:
-    """A compiled loss keeps one 16-bit copy of the logits. The older key may compile no loss."""
-    parts = config.words("compile.components") or ["model", "loss"]
+    """The older key compiles no loss."""
+    parts = config.words(_COMPONENTS) or ["model", "loss"]
+    config.take("training.compile", *_COMPILE)
+    if config.key(*_COMPILE) != _COMPILE[1]:
+        config.put("training.compile_loss", "loss" in parts, _COMPONENTS, _COMPILE[0])
     if config.flag(*_COMPILE) and "model" not in parts:
-        config.put("training.compile", False, "compile.components")
-    else:
-        config.take("training.compile", *_COMPILE)
-    if config.flag(_COMPILE[0]) and "loss" in parts and "training.compile" not in config.given:
-        config.put("training.loss", "fused", "compile.components", _COMPILE[0])
+        config.put("training.compile", False, _COMPONENTS)
+        if "loss" in parts:  # compiled alone, it keeps one 16-bit copy of the logits all the same
+            config.put("training.loss", "fused", _COMPONENTS)
 
 
 def _read_model(config: ConfigKeys) -> None:
@@ -104,62 +110,41 @@ def _read_model(config: ConfigKeys) -> None:
 
 
 def _read_layout(config: ConfigKeys) -> None:
-    tp = config.take("parallel.tp", *_keys("tensor_parallel_degree")) or 1
-    config.take("parallel.cp", *_keys("context_parallel_degree"))
-    if (config.take("parallel.ep", *_keys("expert_parallel_degree")) or 1) > 1:
-        config.take("parallel.etp", *_keys("expert_tensor_parallel_degree"), default=1)
-    config.skip(*_keys("expert_tensor_parallel_degree"))
-    if config.flag(*_keys("enable_async_tensor_parallel")) and tp > 1:
-        config.put("parallel.tp_overlap", True, *_keys("enable_async_tensor_parallel"))
+    tp = config.take("parallel.tp", *keys_of("tensor_parallel_degree")) or 1
+    config.take("parallel.cp", *keys_of("context_parallel_degree"))
+    if (config.take("parallel.ep", *keys_of("expert_parallel_degree")) or 1) > 1:
+        config.take("parallel.etp", *keys_of("expert_tensor_parallel_degree"), default=1)
+    config.skip(*keys_of("expert_tensor_parallel_degree"))
+    if config.flag(*keys_of("enable_async_tensor_parallel")) and tp > 1:
+        config.put("parallel.tp_overlap", True, *keys_of("enable_async_tensor_parallel"))
     config.assume("parallel.sp", True)
-    config.unmodelled_if_on({" ".join(_keys("disable_loss_parallel")): "the logits are gathered"})
+    if config.flag(*(keys := keys_of("disable_loss_parallel"))):
+        config.put("parallel.split_logits", False, *keys)
+    keys = keys_of("expert_parallel_comm_backend")
+    config.put("parallel.dispatcher", config.choice(_DISPATCHERS, *keys), *keys)
     shards = (
-        config.number(*_keys("data_parallel_shard_degree"), *_keys("data_parallel_degree")) or -1
+        config.number(*keys_of("data_parallel_shard_degree"), *keys_of("data_parallel_degree"))
+        or -1
     )
-    replicas = config.number(*_keys("data_parallel_replicate_degree")) or 1
+    replicas = config.number(*keys_of("data_parallel_replicate_degree")) or 1
     if shards > 0:
-        config.put(DP, shards * replicas, *_keys("data_parallel_shard_degree"))
+        config.put(DP, shards * replicas, *keys_of("data_parallel_shard_degree"))
 
-    local = config.take(MICRO, *_BATCH, default=8)
+    local = config.take(MICRO, *BATCH, default=8)
     if (config.number("training.global_batch_size") or -1) > 0:
         config.take(GLOBAL, "training.global_batch_size")
-    pp = config.take("parallel.pp", *_keys("pipeline_parallel_degree")) or 1
+    pp = config.take("parallel.pp", *keys_of("pipeline_parallel_degree")) or 1
     if pp > 1:
-        _read_pipeline(config, local, pp)
+        read_pipeline(config, local, pp)
     config.skip(*(key for key in config.values if ".pipeline_parallel_" in key))
 
     # Under a pipeline, `default` keeps the weights gathered between micro-batches.
     policies = {"default": 3 if pp == 1 else 2, "always": 3, "never": 2}
-    zero = config.choice(policies, *_keys("fsdp_reshard_after_forward")) or policies["default"]
+    zero = config.choice(policies, *keys_of("fsdp_reshard_after_forward")) or policies["default"]
     if shards == 1 and replicas > 1:
-        config.put(ZERO, 0, *_keys("data_parallel_shard_degree"))
+        config.put(ZERO, 0, *keys_of("data_parallel_shard_degree"))
     else:
-        config.put(ZERO, zero, *_keys("fsdp_reshard_after_forward"))
-
-
-def _read_pipeline(config: ConfigKeys, local: int, pp: int) -> None:
-    """The local batch is cut into micro-batches: by their size, or in 2024 by their count."""
-    sizes, counts = (_keys(f"pipeline_parallel_microbatch{end}") for end in ("_size", "es"))
-    old = config.key(*_keys("pipeline_parallel_degree")) != "parallelism.pipeline_parallel_degree"
-    count = config.number(*counts) or (pp if old else 0)
-    micro = config.number(*sizes) or (local // count if count > 0 else 1)
-    if micro < 1 or local % micro:
-        message = f"the local batch of {local} can't be cut into equal micro-batches. Change it."
-        raise config.refusal(config.key(*_BATCH) or "", message, MICRO)
-    config.put(MICRO, micro, *sizes, *counts)
-    if GLOBAL not in config.draft.fields:
-        config.put(ACCUM, local // micro, *_BATCH)
-    keys = _keys("pipeline_parallel_schedule")
-    schedule = config.word(*keys)
-    if re.search("interleaved|looped|zbv|dualpipe", schedule):
-        config.put("parallel.chunks", _LOOPED_CHUNKS, *keys)
-    if re.search("gpipe|looped", schedule):
-        config.put("parallel.schedule", "gpipe", *keys)
-    elif re.search("zero|zbv|dualpipe", schedule):
-        config.put("parallel.schedule", "zero-bubble", *keys)
-    splits = ("layers_per_stage", "split_points", "schedule_csv")
-    named = " ".join(key for name in splits for key in _keys(f"pipeline_parallel_{name}"))
-    config.unmodelled_if_on({named: "the layers are taken as spread evenly"})
+        config.put(ZERO, zero, *keys_of("fsdp_reshard_after_forward"))
 
 
 def _read_precision(config: ConfigKeys) -> None:
@@ -176,9 +161,7 @@ def _read_precision(config: ConfigKeys) -> None:
     converters = " ".join(config.words("model.converters"))
     if re.search("float8|mx", converters) or config.flag("float8.enable_float8_linear"):
         config.put(PRECISION, "fp8", "model.converters", "float8.enable_float8_linear")
-        config.put(
-            "training.fp8_scaling", "block" if "mx" in converters else None, "model.converters"
-        )
+        config.put("training.fp8_scaling", "mx" if "mx" in converters else None, "model.converters")
     elif converters:
         config.unmodelled("model.converters", "what these converters do")
 
@@ -205,20 +188,29 @@ def _read_recomputation(config: ConfigKeys) -> None:
 
 
 def _finish(config: ConfigKeys, draft: Draft) -> None:
+    draft.written[_COMPONENTS] = config.words(_COMPONENTS) or ["model", "loss"]
+    if model := model_of(draft):
+        settle_stages(config, draft, model.layers)
+        if (
+            model.experts
+            and config.word("model.name") != "qwen3"
+            and choices.is_before_hopper(draft)
+        ):
+            draft.fields.setdefault(choices.GROUPED, False)
     if whole_number(draft.fields, ZERO):
-        fsdp.settle_replicas(draft, config.number(*_keys("data_parallel_replicate_degree")))
+        fsdp.settle_replicas(draft, config.number(*keys_of("data_parallel_replicate_degree")))
     fsdp.fewest_gpus_for_experts(draft)
 
 
 def _written(draft: Draft, field: str, name: str) -> str:
     """The key in the section that the file's version uses."""
     origin = draft.origins.get(field)
-    return origin.key if origin and origin.key in _keys(name) else _keys(name)[0]
+    return origin.key if origin and origin.key in keys_of(name) else keys_of(name)[0]
 
 
 def _batch_keys(job: Job, draft: Draft) -> Keys:
     training, origin = job.training, draft.origins.get(MICRO) or draft.origins.get(ACCUM)
-    local = origin.key if origin and origin.key in _BATCH else _BATCH[0]
+    local = origin.key if origin and origin.key in BATCH else BATCH[0]
     piped = job.parallel.pp > 1
     accumulates = not piped and training.grad_accum > 1
     return {
@@ -251,7 +243,7 @@ def _layout_keys(job: Job, draft: Draft) -> Keys:
     keys["parallelism.pipeline_parallel_schedule"] = (
         "Interleaved1F1B" if parallel.chunks > 1 else "1F1B"
     )
-    return keys | _batch_keys(job, draft)
+    return keys | _batch_keys(job, draft) | stage_keys(job, draft)
 
 
 def _recompute_keys(job: Job, _: Draft) -> Keys:
@@ -261,6 +253,16 @@ def _recompute_keys(job: Job, _: Draft) -> Keys:
     return {_MODE: training.recompute} | (
         {_OPTION: "op"} if training.recompute == "selective" else {}
     )
+
+
+def _compile_keys(job: Job, draft: Draft) -> Keys:
+    training, key = job.training, choices.key_in_file(draft, "training.compile", *_COMPILE)
+    if key == _COMPILE[1]:
+        return {key: training.compile}
+    with_loss = training.loss == "fused" or training.compile_loss
+    if training.compile or training.loss == "fused":
+        return {key: True, _COMPONENTS: ["model"] * training.compile + ["loss"] * bool(with_loss)}
+    return {key: False}
 
 
 FORMAT = Format(
@@ -278,7 +280,10 @@ FORMAT = Format(
         **dict.fromkeys((RECOMPUTE, "training.recompute_fraction"), _recompute_keys),
         "training.seq_len": "training.seq_len",
         "training.eval_batch": "validation.local_batch_size",
-        "training.compile": " ".join(_COMPILE),
+        **dict.fromkeys(("training.compile", "training.compile_loss"), _compile_keys),
+        "parallel.split_logits": lambda job, _: {
+            "parallelism.disable_loss_parallel": job.parallel.split_logits is False
+        },
         "training.offload": lambda job, _: {
             "training.enable_cpu_offload": bool(job.training.offload)
         },
@@ -286,7 +291,7 @@ FORMAT = Format(
     choices={
         ZERO: (0, 2, 3),
         "parallel.engine": ("ddp", "fsdp2"),
-        "parallel.chunks": (1, _LOOPED_CHUNKS),
+        "parallel.chunks": (1, LOOPED_CHUNKS),
         "training.offload": ((), ("optimizer", "params")),
     },
 )

@@ -3,11 +3,14 @@
 import re
 
 from perfmodel.readers.config_keys import ConfigKeys, Format, Keys
-from perfmodel.readers.frameworks import choices, fsdp, trainer
+from perfmodel.readers.frameworks import choices, fsdp, images, trainer
 from perfmodel.readers.frameworks.choices import METHOD, TARGETS
+from perfmodel.readers.frameworks.frozen import FROZEN, settle_frozen
 from perfmodel.readers.merge import ACCUM, DP, GPUS, MICRO, RECOMPUTE, SEQ_LEN, whole_number
+from perfmodel.readers.model_choice import model_of
 from perfmodel.spec.draft import Draft
 from perfmodel.spec.job import Job
+from perfmodel.spec.model import Model
 from perfmodel.spec.models import find_model
 from perfmodel.spec.spellings import LORA_ROLES, lora_targets
 
@@ -19,6 +22,8 @@ _OPTIMIZERS = {
     "adamw-8bit": "bitsandbytes.optim.AdamW8bit",
     "paged-adamw": "bitsandbytes.optim.PagedAdamW",
     "paged-adamw-8bit": "bitsandbytes.optim.PagedAdamW8bit",
+    "adamw-4bit": "torchao.optim.AdamW4bit",
+    "muon": "torch.optim.Muon",
     "adafactor": "torch.optim.Adafactor",
     "sgd": "torch.optim.SGD",
 }
@@ -37,13 +42,12 @@ _UNMODELLED = {
     "quantizer": "fake quantization adds work and memory",
     "model.use_dora": "DoRA's extra work and memory",
     "early_exit_loss layer_dropout": "early exits and dropped layers",
-    "model.encoder_trainable model.fusion_trainable": "the image encoder's training",
 }
 _HARMLESS = r"""output_dir tokenizer (ref_|teacher_)?checkpointer datasets? dataset_val seed shuffle
 epochs max_steps_per_epoch lr_scheduler metric_logger log_\w+ profiler resume_from_checkpoint
 save_\w+ clip_grad_norm low_cpu_ram collate_fn tensor_parallel_plan custom_sharded_layers kd_\w+
 optimizer\.(lr|weight_decay|betas|eps) loss\.\w+ model\.(lora_alpha|max_seq_len|norm_eps|rope_base)
-model\.decoder_trainable dataloader base_model_path enable_async_checkpointing cudnn_\w+ name
+model\.image_size dataloader base_model_path enable_async_checkpointing cudnn_\w+ name
 compile\.\w+ fp8_recipe_name use_distributed_state_dict memory_efficient_fsdp_wrap"""
 
 
@@ -72,7 +76,7 @@ def _read(config: ConfigKeys) -> None:
         config.put("training.precision", "fp8", "enable_fp8_training")
     if config.word("device") == "cpu":
         config.put("hardware.gpu", "cpu", "device")
-    config.take("training.compile", "compile.model" if config.under("compile") else "compile")
+    _read_compile(config)
     _read_optimizer(config)
     _read_loss(config)
     _read_recomputation(config)
@@ -115,6 +119,15 @@ def _read_model(config: ConfigKeys) -> None:
         config.put(TARGETS, lora_targets(modules) if modules else None, "model.lora_attn_modules")
     except ValueError as error:
         raise config.bad_value("model.lora_attn_modules", str(error), TARGETS) from None
+
+
+def _read_compile(config: ConfigKeys) -> None:
+    """One switch, or a mapping in which the model and the loss are on unless it says otherwise."""
+    if config.under("compile"):
+        config.put("training.compile", config.flag("compile.model") is not False, "compile.model")
+        config.take("training.compile_loss", "compile.loss")
+    else:
+        config.take("training.compile", "compile")
 
 
 def _read_optimizer(config: ConfigKeys) -> None:
@@ -164,6 +177,8 @@ def _read_layout(config: ConfigKeys) -> None:
         config.put("parallel.zero", 2, "fsdp_reshard_after_forward")
     if (config.take("parallel.tp", "tensor_parallel_dim") or 1) > 1:
         config.assume("parallel.sp", True)
+        if "linear" not in (config.word(_LOSS) or "linear"):  # only that loss splits the head
+            config.put("parallel.split_logits", False, _LOSS)
     config.take("parallel.cp", "context_parallel_dim")
     shards = config.number("data_parallel_shard_dim") or -1
     if shards > 0:
@@ -171,7 +186,34 @@ def _read_layout(config: ConfigKeys) -> None:
         config.put(DP, shards * replicas, "data_parallel_shard_dim")
 
 
+def _settle_parts(config: ConfigKeys, draft: Draft, model: Model) -> None:
+    """A multimodal builder trains its encoder and its decoder, or not."""
+    vision_first = "vision" in config.word(BUILDER)  # Llama 3.2's defaults are not Llama 4's
+    config.skip("model.fusion_trainable")
+    trained = {}
+    for part, usual in (("encoder", vision_first), ("decoder", not vision_first)):
+        word = config.word(f"model.{part}_trainable")
+        trained[part] = word not in ("frozen", "false") if word else usual
+    key = config.key("model.decoder_trainable") or BUILDER
+    if not trained["decoder"] and model.vision:
+        settle_frozen(config, draft, model, key, set())
+    elif not trained["decoder"]:
+        config.unmodelled(key, "the frozen decoder is taken as trained", {FROZEN: model.layers})
+    sets = f"{config.word('dataset._component_')} {config.values.get('dataset')}"
+    sign = "dataset" if "multimodal" in sets else None
+    if sign and trained["encoder"] and not model.vision:
+        key = config.key("model.encoder_trainable") or BUILDER
+        config.unmodelled(key, "the image encoder's training")
+    images.settle_images(config, draft, model, sign=sign, trained=trained["encoder"])
+
+
 def _finish(config: ConfigKeys, draft: Draft) -> None:
+    if model := model_of(draft):
+        _settle_parts(config, draft, model)
+        # Its grouped product takes no tensor-parallel weights (full_finetune_distributed.py).
+        whole = (whole_number(draft.fields, "parallel.tp") or 1) == 1
+        if model.experts and whole and not choices.is_before_hopper(draft):
+            draft.fields.setdefault(choices.GROUPED, True)
     fsdp.settle_replicas(draft, config.number("data_parallel_replicate_dim"))
     if "single_device" in config.sources[0].name and (whole_number(draft.fields, GPUS) or 1) > 1:
         draft.warnings.append(
@@ -245,6 +287,6 @@ FORMAT = Format(
         "parallel.tp": "tensor_parallel_dim",
         "parallel.cp": "context_parallel_dim",
     },
-    choices={**trainer.CHOICES, "parallel.zero": (2, 3), "parallel.engine": ("fsdp2",)},
+    choices={**trainer.WITHOUT_MUON, "parallel.zero": (2, 3), "parallel.engine": ("fsdp2",)},
     runs=_runs,
 )

@@ -47,6 +47,7 @@ _UNMODELLED = {
 _OPTIMIZER_NAMES = {
     "adamw": "adamw_torch_fused",
     "adamw-8bit": "adamw_bnb_8bit",
+    "adamw-4bit": "adamw_torch_4bit",
     "paged-adamw": "paged_adamw_32bit",
     "paged-adamw-8bit": "paged_adamw_8bit",
 }
@@ -55,6 +56,8 @@ CHOICES: dict[str, tuple[object, ...]] = {
     RECOMPUTE: ("none", "full"),
     "training.loss": ("standard", "chunked"),
 }
+# axolotl and LLaMA-Factory bring a Muon of their own.
+WITHOUT_MUON = {**CHOICES, "training.optimizer": (*_OPTIMIZER_NAMES, "adafactor", "sgd")}
 
 
 def read_trainer(config: ConfigKeys, evaluates: bool = False) -> None:

@@ -3,18 +3,24 @@
 import re
 
 from perfmodel.readers.config_keys import ConfigKeys, Format, Keys
-from perfmodel.readers.frameworks import accelerate, choices, trainer
+from perfmodel.readers.frameworks import accelerate, adapters, choices, images, trainer
 from perfmodel.readers.frameworks.choices import METHOD, TARGETS, key_in_file
+from perfmodel.readers.frameworks.frozen import trains_weights
 from perfmodel.readers.frameworks.trainer import CHECKPOINTING
 from perfmodel.readers.merge import LOSS, PRECISION, RECOMPUTE, SEQ_LEN
+from perfmodel.readers.model_choice import model_of
 from perfmodel.spec.draft import Draft
 from perfmodel.spec.job import Job
+from perfmodel.spec.model import Model
 
 LOAD = "training.load_dtype"
 _SCRIPT_LENGTHS = ("block_size", "model_max_length", "max_source_length", "seq_length")
 _LENGTHS = ("max_length", "max_seq_length", *_SCRIPT_LENGTHS)
 _DTYPES = ("dtype", "torch_dtype", "model_init_kwargs.dtype", "model_init_kwargs.torch_dtype")
 _ATTENTION = ("attn_implementation", "model_init_kwargs.attn_implementation")
+_EXPERTS = "model_init_kwargs.experts_implementation"
+_MODULES, _PARAMETERS = "lora_target_modules", "lora_target_parameters"
+_NAMES = ("model_name_or_path", "model_name", "model_id")
 _DEFAULT_LENGTH = 1024
 # TRL's own spellings first, then those of the scripts in peft, Qwen, FastChat and LLaVA.
 _FLASH = ("use_flash_attention_2", "use_flash_attn")
@@ -34,7 +40,6 @@ _DPO_LOSSES = ("sigmoid", "hinge", "ipo", "apo_zero", "apo_down", "robust")
 
 _UNMODELLED = {
     "use_dora": "DoRA's extra work and memory",
-    "lora_target_parameters": "adapters on the experts' weights",
     "teacher_model_name_or_path": "a teacher model is held and run too",
     "use_unsloth": "unsloth's kernels",
 }
@@ -65,7 +70,7 @@ def _read(config: ConfigKeys) -> None:
         trainer.refuse_generation(config, key, "GRPO or another online method")
     trl = _is_trl(config)
     config.title = "TRL" if trl else "the Trainer"
-    name = config.take("model.name", "model_name_or_path", "model_name", "model_id")
+    name = config.take("model.name", *_NAMES)
     paired = _read_objective(config, trl)
     _read_length(config, trl, paired)
     config.switch(RECOMPUTE, "full", "none", *CHECKPOINTING, default=trl)
@@ -79,6 +84,7 @@ def _read(config: ConfigKeys) -> None:
         config.offload("activation_offloading", "activations")
     if not choices.read_attention(config, *_ATTENTION) and config.flag(*_FLASH):
         config.put("training.attention", "flash", *_FLASH)
+    choices.read_experts(config, _EXPERTS)
     _read_precision(config, trl)
     _read_adapters(config, name, trl)
     _read_loss(config, trl and not paired)
@@ -188,9 +194,9 @@ def _read_adapters(config: ConfigKeys, name: object, trl: bool) -> None:
         config.unmodelled(key, "the quantised layers are taken to compute in 16 bits")
     config.take("training.lora_rank", "lora_r", "lora_rank", default=16)
     config.take("training.lora_dropout", "lora_dropout", default=0.05)
-    if not choices.read_targets(config, "lora_target_modules"):
+    if not adapters.read_targets(config, _MODULES, _PARAMETERS):
         config.assume(TARGETS, "qv", "lora_target_modules: q_proj and v_proj")
-    choices.read_saved_modules(config, "lora_modules_to_save")
+    adapters.read_saved_modules(config, "lora_modules_to_save")
 
 
 def _read_loss(config: ConfigKeys, supervised: bool) -> None:
@@ -212,6 +218,18 @@ def _read_loss(config: ConfigKeys, supervised: bool) -> None:
         )
 
 
+def _settle_trained(config: ConfigKeys, draft: Draft, model: Model) -> None:
+    """TRL freezes no tower, and leaves an image's size to the model's processor."""
+    whole = trains_weights(draft)
+    if not whole:
+        adapters.settle_layers(config, draft, model, _MODULES, _PARAMETERS)
+        choices.settle_quantization(config, draft, model, _PARAMETERS, _EXPERTS)
+    named = (*_NAMES, "dataset_name", "launcher.command")
+    sign = next((key for key in named if images.is_named_for_vision(config, key)), None)
+    trained = whole or adapters.adapts_tower(config, draft, model, _MODULES)
+    images.settle_images(config, draft, model, sign=sign, trained=trained)
+
+
 def _finish(config: ConfigKeys, draft: Draft) -> None:
     accelerate.finish(config, draft)
     fields, half = draft.fields, "fp16" if "fp16" in str(draft.fields.get(PRECISION)) else "bf16"
@@ -219,6 +237,8 @@ def _finish(config: ConfigKeys, draft: Draft) -> None:
         how = "--model NAME" if config.sources[0].path else "model=..."
         message = f"these arguments of {config.title} name no model. Give one with {how}."
         raise config.refusal("model_name_or_path", message, "model.name")
+    if model := model_of(draft):
+        _settle_trained(config, draft, model)
     trainer.question_sharding(config, draft, "Sharding is set in the accelerate or DeepSpeed file")
     if _is_trl(config):
         if RECOMPUTE not in draft.origins and RECOMPUTE not in config.given:
@@ -246,7 +266,10 @@ def _method_keys(job: Job, draft: Draft) -> Keys:
 
 def _target_keys(job: Job, _: Draft) -> Keys:
     everything = job.training.lora_targets == "all-linear"
-    return {"lora_target_modules": "all-linear" if everything else choices.module_names(job)}
+    return {
+        _MODULES: "all-linear" if everything else adapters.module_names(job),
+        _PARAMETERS: adapters.parameter_names(job),
+    }
 
 
 def _offload_keys(job: Job, draft: Draft) -> Keys:
@@ -284,5 +307,5 @@ FORMAT = Format(
         "training.lora_rank": "lora_r lora_rank",
         TARGETS: _target_keys,
     },
-    choices=trainer.CHOICES,
+    choices=trainer.WITHOUT_MUON,
 )
