@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from perfmodel.hooks.batches import batch_size
-from perfmodel.hooks.live_model import is_config, optimizer_fields
+from perfmodel.hooks.live_model import is_config
+from perfmodel.hooks.live_optimizer import optimizer_fields
 from perfmodel.hooks.request import MICRO, PRECISION, Request
 from perfmodel.hooks.watch import Watch, describe_device, describe_lengths
 from perfmodel.spec.fields import coerce
@@ -95,12 +96,7 @@ def _describe(trainer: Any, module: Any, batch: Any, request: Request) -> None:
         request.defaults["parallel.zero"] = 0
     if size := batch_size(batch):
         request.defaults[MICRO] = size.rows
-    optimizers = trainer.optimizers
-    if len(optimizers) == 1 and (fields := optimizer_fields(optimizers[0])):
-        request.defaults |= fields
-    else:
-        names = " and ".join(type(optimizer).__name__ for optimizer in optimizers)
-        request.unmodelled.append(f"the optimizer ({names or 'none'}) is taken for AdamW")
+    request.defaults |= optimizer_fields(request, trainer.optimizers)
     configs = [part.config for part in module.modules() if is_config(vars(part).get("config"))]
     limits = [getattr(config, "max_position_embeddings", None) for config in configs[:1]]
     describe_lengths(request, batch, getattr(trainer.train_dataloader, "dataset", None), limits)

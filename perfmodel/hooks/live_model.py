@@ -1,23 +1,30 @@
 """What a live model, or its config, says of the job."""
 
+import re
 import sys
-from collections.abc import Mapping
 from typing import Any
 
 from perfmodel.hooks.guard import Unanswerable
+from perfmodel.hooks.live_weights import DTYPES, MOSTLY, add_trained, count_of
+from perfmodel.readers.frameworks.choices import GROUPED, MIXER_KERNELS
 from perfmodel.readers.hf.config import model_fields
-from perfmodel.readers.model_choice import shape_draft
+from perfmodel.readers.model_choice import model_of, shape_draft
 from perfmodel.spec.draft import Draft
 from perfmodel.spec.errors import InvalidJob
-from perfmodel.spec.spellings import lora_targets
+from perfmodel.spec.model import Model
 
-DTYPES = {"torch.float32": "fp32", "torch.bfloat16": "bf16", "torch.float16": "fp16"}
 _WRAPPERS = {  # by class name, the attribute that holds the model
     "DistributedDataParallel": "module",
     "DataParallel": "module",
     "OptimizedModule": "_orig_mod",
 }
-_MOSTLY = 0.9  # of the parameters
+# By the kind of mixer, what transformers imports with the model's code if it is installed.
+_MIXER_PACKAGES = {
+    "gated-delta": "fla.ops",
+    "mamba1": "mamba_ssm",
+    "mamba2": "mamba_ssm",
+    "short-conv": "causal_conv1d",
+}
 
 
 def is_module(thing: object) -> bool:
@@ -44,11 +51,10 @@ def model_draft(model: Any) -> Draft:
     draft.fields |= _weights(core) | _kernels(model, core) | _sharding(model)
     if type(core).__name__.endswith("Classification"):
         draft.fields["training.objective"] = "classification"
-    adapters = next((c for m in model.modules() if (c := getattr(m, "peft_config", None))), None)
-    if adapters:
-        _add_adapters(draft, next(iter(adapters.values())), core)
-    elif _count(core, trained=True) < _MOSTLY * _count(core):
-        raise Unanswerable(f"much of this {type(core).__name__} is frozen")
+    if shape := model_of(draft):
+        _add_experts(draft, core, shape)
+        _add_mixer(draft, core, shape)
+        add_trained(draft, model, core, shape)
     return draft
 
 
@@ -74,19 +80,11 @@ def is_spread(module: Any) -> bool:
     return len(devices) > 1 or any(hasattr(weight, "device_mesh") for weight in weights)
 
 
-def _count(module: Any, trained: bool = False) -> int:
-    # DeepSpeed's stage 3 empties each parameter, and keeps its size aside.
-    sizes = (
-        getattr(p, "ds_numel", p.numel()) for p in module.parameters() if p.requires_grad >= trained
-    )
-    return sum(sizes)
-
-
 def _core(module: Any) -> Any:
     """The transformers model inside wrappers, adapters or a LightningModule."""
     for part in module.modules():
         if is_config(vars(part).get("config")) and hasattr(type(part), "config_class"):
-            if is_sharded(module) or _count(part) >= _MOSTLY * _count(module):
+            if is_sharded(module) or count_of(part) >= MOSTLY * count_of(module):
                 return part
             break
     raise Unanswerable(f"the formulas don't know a {name_of(module)}")
@@ -130,6 +128,31 @@ def _kernels(model: Any, core: Any) -> dict[str, Any]:
     return fields
 
 
+def _add_experts(draft: Draft, core: Any, shape: Model) -> None:
+    """Before transformers 5 there was no choice, and a model's own code may still have none."""
+    if not shape.experts:
+        return
+    config = getattr(core.config, "text_config", None) or core.config
+    kernel = getattr(config, "_experts_implementation", None) or "eager"
+    modules = any(re.search(r"experts\.\d", name) for name, _ in core.named_modules())
+    draft.fields[GROUPED] = kernel != "eager" and not modules
+    if draft.fields[GROUPED] and kernel not in ("auto", "grouped_mm"):
+        draft.unmodelled.append(f"the experts' kernel ({kernel}) is taken for grouped_mm")
+
+
+def _add_mixer(draft: Draft, core: Any, shape: Model) -> None:
+    if not shape.mixer:
+        return
+    if vars(core).get("_use_kernels"):
+        draft.unmodelled.append("which kernels from the Hub the mixer runs")
+        return
+    installed = sys.modules.get(_MIXER_PACKAGES[shape.mixer.kind]) is not None
+    if shape.mixer.kind != "gated-delta":  # older code needs several packages, and says if it has
+        code = sys.modules.get(type(core).__module__)
+        installed = bool(getattr(code, "is_fast_path_available", installed))
+    draft.fields[MIXER_KERNELS] = installed
+
+
 def _sharding(model: Any) -> dict[str, Any]:
     for part in model.modules():
         kinds = {kind.__name__ for kind in type(part).__mro__}
@@ -146,73 +169,3 @@ def _sharding(model: Any) -> dict[str, Any]:
                 "parallel.zero": int(part.zero_optimization_stage()),
             }
     return {}
-
-
-def _add_adapters(draft: Draft, config: Any, core: Any) -> None:
-    kind = type(config).__name__.removesuffix("Config")
-    draft.fields |= {
-        "training.method": "lora",
-        "training.lora_rank": getattr(config, "r", None) or 1,
-        "training.lora_dropout": getattr(config, "lora_dropout", 0.0),
-        "training.lora_targets": _targets(core),
-    }
-    if kind != "Lora" or getattr(config, "use_dora", False):
-        draft.unmodelled.append(f"{'DoRA' if kind == 'Lora' else kind} adapters are taken for LoRA")
-    adapter = next((p for name, p in core.named_parameters() if "lora_" in name), None)
-    if adapter is not None:
-        draft.fields["training.adapter_dtype"] = DTYPES.get(str(adapter.dtype))
-    saved = " ".join(getattr(config, "modules_to_save", None) or ())
-    if "embed" in saved or "lm_head" in saved:
-        draft.fields["training.train_embeddings"] = True
-    if quantization := _quantization(getattr(core.config, "quantization_config", None)):
-        draft.fields |= {
-            "training.method": "qlora",
-            "training.quantization": quantization,
-            "training.upcast_frozen": draft.fields.get("training.load_dtype") == "fp32",
-        }
-
-
-def _targets(core: Any) -> str | tuple[str, ...]:
-    names = {name for name, part in core.named_modules() if hasattr(part, "lora_A")}
-    try:
-        return lora_targets(sorted(_module_word(name) for name in names))
-    except ValueError:
-        return "all-linear"
-
-
-def _module_word(name: str) -> str:
-    """BERT calls three different matrices `dense`, and GPT-2 two `c_proj`."""
-    if name.endswith(("attention.output.dense", "attn.c_proj")):
-        return "o"
-    if name.endswith("intermediate.dense"):
-        return "up"
-    return "down" if name.endswith(("output.dense", "mlp.c_proj", "Dense.wo")) else name
-
-
-def _quantization(config: Any) -> str | None:
-    if config is None:
-        return None
-    settings = config if isinstance(config, Mapping) else config.to_dict()
-    if settings.get("load_in_4bit") or settings.get("load_in_8bit"):
-        return "nf4" if settings.get("load_in_4bit") else "int8"
-    return "gptq8" if settings.get("bits") == 8 else "gptq4"
-
-
-def optimizer_fields(optimizer: Any) -> dict[str, Any]:
-    """Empty for an optimizer that the job has no word for."""
-    while (inner := getattr(optimizer, "optimizer", None)) is not None and inner is not optimizer:
-        optimizer = inner
-    name = type(optimizer).__name__.lower()
-    if "adafactor" in name or name == "sgd":
-        return {"training.optimizer": "sgd" if name == "sgd" else "adafactor"}
-    if "adam" not in name:
-        return {}
-    paged = "paged-" if "paged" in name or getattr(optimizer, "is_paged", False) else ""
-    small = "8bit" in name or getattr(getattr(optimizer, "args", None), "optim_bits", 32) == 8
-    fields = {"training.optimizer": f"{paged}adamw{'-8bit' if small else ''}"}
-    defaults = getattr(optimizer, "defaults", {})
-    if defaults.get("fused") or "fused" in name:
-        fields["training.optimizer_impl"] = "fused"
-    elif defaults.get("foreach") is not None:
-        fields["training.optimizer_impl"] = "foreach" if defaults["foreach"] else "for-loop"
-    return fields

@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from perfmodel.hooks import gauges
+from perfmodel.hooks.batch_images import ImageLog
 from perfmodel.hooks.batches import BatchSize, batch_size
 from perfmodel.hooks.device import own_seat, running_cuda, used_devices
 from perfmodel.hooks.guard import Unanswerable, harmless, reason, say, warn
@@ -47,6 +48,7 @@ class Recording:
         self._widest: BatchSize | None = None  # the batch with the most rows
         self._most_batch_tokens: int | None = None
         self._most_step_tokens: float | None = None
+        self._images = ImageLog()
         self._has_paused = False
         self._home = Path()
         self._lines: Path | None = None  # where `collect --command` wants the run instead
@@ -77,6 +79,7 @@ class Recording:
             if size and size.length:
                 self._batch_tokens.append(tokens := size.rows * size.length)
                 self._most_batch_tokens = max(self._most_batch_tokens or 0, tokens)
+            self._images.see(batch, size.rows * (size.length or 0) if size else 0)
             if size and (self._widest is None or size.rows > self._widest.rows):
                 self._widest = size
         except Exception as error:
@@ -184,6 +187,7 @@ class Recording:
             most_step_tokens=self._most_step_tokens,
             most_batch_tokens=self._most_batch_tokens,
             widest=self._widest,
+            images=self._images.summary(),
             most_batches=self._most_batches,
             may_be_oom=outcome == "ok" and not self._most_batches and is_oom,
             allocated_bytes=allocated,

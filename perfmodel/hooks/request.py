@@ -7,11 +7,16 @@ from typing import Any
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from perfmodel.hooks.batch_images import Images, images_in
 from perfmodel.hooks.batches import batch_size, first_tensor
 from perfmodel.hooks.guard import Unanswerable
 from perfmodel.hooks.live_model import is_config, is_module, model_draft
+from perfmodel.hooks.live_weights import PartlyFrozen
 from perfmodel.readers.arguments import arguments_source
-from perfmodel.readers.merge import GPUS, names_a_model
+from perfmodel.readers.frameworks.frozen import FROZEN
+from perfmodel.readers.frameworks.images import IMAGES, TOKENS, TOWER, are_guessed
+from perfmodel.readers.merge import GPUS, names_a_model, whole_number
+from perfmodel.readers.model_choice import model_of
 from perfmodel.readers.read import load_all, read
 from perfmodel.readers.source import Source
 from perfmodel.spec.draft import Draft, OpenQuestion
@@ -30,6 +35,8 @@ class Request(Struct, kw_only=True):
     model: Any = None  # a module or its config
     model_as_it_ran: Draft | None = None  # what it said of the job, in place of what it says now
     example: Any = None
+    images: Images | None = None  # those of the example
+    is_first_batch: bool = False  # the example is one of many, and others may be larger
     settings: dict[str, Any] = field(default_factory=dict)  # by dotted field; they win over all
     # Fields that hold unless a file says otherwise, and what is asked if one of them is used.
     defaults: dict[str, Any] = field(default_factory=dict)
@@ -60,6 +67,7 @@ def request_of(sources: Sequence[Any], settings: Mapping[str, Any]) -> Request:
                 f"{type(source).__name__}. An example input is made of torch tensors."
             )
     request.settings = _dotted(settings)
+    request.images = images_in(request.example)
     if size := batch_size(request.example):
         request.defaults = {MICRO: size.rows} | ({SEQ_LEN: size.length} if size.length else {})
     return request
@@ -88,8 +96,31 @@ def _dotted(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def draft_of(request: Request, found: Mapping[str, Any] | None = None) -> Draft:
     """The files, under the live model, under the settings, under what was `found` out."""
-    live = _live_draft(request)
-    overrides = {**live.fields, **request.settings, **(found or {})}
+    live, found = _live_draft(request), dict(found or {})
+    draft, seen = _layered(request, live, found), request.images
+    vision = (shape := model_of(draft)) and shape.vision
+    said = IMAGES in request.settings or (
+        draft.fields.keys() & {IMAGES, TOKENS} and not are_guessed(draft)
+    )
+    if vision and seen and seen.number and not said:
+        length = whole_number(draft.fields, SEQ_LEN) or 1
+        fields = seen.fields(vision, seen.rows, length)
+        draft = _layered(request, live, fields | found)
+        if request.is_first_batch and not vision.image_size:
+            text = "A later batch may have larger images. Give the largest: image_tokens=N."
+            most = {TOKENS: max(int(length // fields[IMAGES]), 1)}
+            draft.open_questions.append(OpenQuestion(text, (most,)))
+    if vision and seen and not seen.exact and not said:
+        draft.unmodelled.append("the batch's images, whose sizes its shapes don't tell")
+    # A tower that meets no image gets no gradients, and so no optimizer states.
+    has_images = draft.fields.get(IMAGES, TOKENS in draft.fields)
+    if not has_images and TOWER in live.fields.keys() - request.settings.keys():
+        del draft.fields[TOWER]
+    return draft
+
+
+def _layered(request: Request, live: Draft, found: Mapping[str, Any]) -> Draft:
+    overrides = {**live.fields, **request.settings, **found}
     if request.arguments is None:
         draft = read(request.files, overrides)
         stated = set(draft.fields)
@@ -102,6 +133,11 @@ def draft_of(request: Request, found: Mapping[str, Any] | None = None) -> Draft:
         draft = read([request.arguments], {**seen, **overrides})
     draft.open_questions += [
         asked for name, asked in request.questions.items() if name not in stated
+    ]
+    draft.open_questions += [
+        asked
+        for asked in live.open_questions
+        if request.settings.keys().isdisjoint(asked.alternatives[0])
     ]
     draft.fields = {**request.defaults, **draft.fields}
     draft.unmodelled += live.unmodelled + request.unmodelled
@@ -156,10 +192,12 @@ def _live_draft(request: Request) -> Draft:
         return Draft()
     try:
         return model_draft(request.model)
-    except Unanswerable:
-        if not names_a_model(read(request.files, request.settings).fields):
+    except Unanswerable as error:
+        fields = read(request.files, request.settings).fields
+        if not names_a_model(fields):
             raise
-        return Draft()
+        unsaid = isinstance(error, PartlyFrozen) and fields.get("training.method", "full") == "full"
+        return Draft(unmodelled=[str(error)] * (unsaid and FROZEN not in fields))
 
 
 def _follow_weights(draft: Draft, dtype: str) -> None:

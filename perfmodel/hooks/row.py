@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from perfmodel.hooks.batch_images import SeenImages
 from perfmodel.hooks.batches import BatchSize
 from perfmodel.hooks.device import Seat
 from perfmodel.hooks.guard import Unanswerable
@@ -17,8 +18,11 @@ from perfmodel.hooks.placement import GPU, MEMORY, NOTICEABLE_BYTES, cpu_fields,
 from perfmodel.hooks.request import MICRO, SEQ_LEN, Request, draft_of
 from perfmodel.machine.gpus import card_fields
 from perfmodel.machine.world import World
+from perfmodel.readers.frameworks.choices import MIXER_KERNELS
+from perfmodel.readers.frameworks.images import IMAGES, TOKENS, are_guessed
 from perfmodel.readers.frameworks.trainer import is_unpacked
 from perfmodel.readers.merge import ACCUM, GLOBAL, GPUS, NODES
+from perfmodel.readers.model_choice import model_of
 from perfmodel.runs.exchange import as_it_ran
 from perfmodel.spec.draft import Draft
 from perfmodel.spec.errors import InvalidJob
@@ -27,11 +31,13 @@ from perfmodel.spec.gpus import find_gpu
 from perfmodel.spec.job import Job, tokens_per_step
 from perfmodel.spec.model import IMAGE_FAMILIES
 from perfmodel.spec.resolve import resolve_draft
+from perfmodel.spec.revision import revise
 from perfmodel.spec.run import GIB, Label, Measured, Outcome, Run
 
 _WARM_UP = 2  # timed steps left out, where the run has as many again
 _PAUSE = 5  # a step this many times the median's length held an evaluation or a checkpoint
 _KEPT_TIMES = 50
+_ALIKE = 0.9  # the least share of the largest batch at which another counts as the same
 _SHARED = 4 * NOTICEABLE_BYTES
 _LABELS: tuple[Label, ...] = ("speed", "memory", "outcome")
 
@@ -47,6 +53,7 @@ class Report(Struct, frozen=True, kw_only=True):
     most_step_tokens: float | None
     most_batch_tokens: int | None  # in one micro-batch
     widest: BatchSize | None  # the micro-batch with the most rows
+    images: SeenImages | None  # None where no batch with named parts was seen
     most_batches: int  # that were seen in one step
     may_be_oom: bool  # memory ran out in a pause, or in the step after it
     allocated_bytes: int  # 0 where it is not known
@@ -67,7 +74,13 @@ def steady(timed: Sequence[tuple[float, float | None]]) -> list[tuple[float, flo
 def row_of(request: Request, world: World, reports: Sequence[Report]) -> Run:
     """The first report is that of the rank which writes."""
     own = reports[0]
-    draft = draft_of(request, _hardware(request, world, own))
+    hardware, images = _hardware(request, world, own), _fullest_images(reports)
+    draft = draft_of(request, hardware)
+    vision = (model := model_of(draft)) and model.vision
+    if vision and images:  # replaced below, once the lengths are known
+        draft = draft_of(request, hardware | {IMAGES: min(images.fullest.number, 1), TOKENS: 1})
+    if draft.fields[GPU] == "cpu":  # installed or not, they run on a GPU alone
+        draft.fields.pop(MIXER_KERNELS, None)
     _measure_room(draft, world, reports)
     seen = own.most_batch_tokens is not None or own.most_step_tokens is not None
     if seen:
@@ -91,6 +104,9 @@ def row_of(request: Request, world: World, reports: Sequence[Report]) -> Run:
         shared_gpu=any(report.seat and report.seat.taken_bytes > _SHARED for report in reports),
     )
     job = as_it_ran(job, measured)
+    if vision and images:
+        fields = images.fullest.fields(vision, _rows_in_batch(job), job.training.seq_len)
+        job = revise(job, {TOKENS: None, **fields})
     if outcome == "ok":
         measured = msgspec.structs.replace(measured, **_speed(job, own), **_memory(reports, world))
     assumed = [line.partition(":")[0] for line in resolved.assumptions]
@@ -141,6 +157,29 @@ def _measure_room(draft: Draft, world: World, reports: Sequence[Report]) -> None
     rooms = [r.seat.room_bytes for r in reports if r.seat and r.seat.taken_bytes > _SHARED]
     if rooms:
         draft.fields[MEMORY] = round(min(room or 0 for room in rooms) / GIB, 3)
+
+
+def _fullest_images(reports: Sequence[Report]) -> SeenImages | None:
+    seen = [report.images for report in reports if report.images]
+    return max(seen, key=lambda images: (images.fullest.size, images.its_tokens), default=None)
+
+
+def _image_doubts(draft: Draft, reports: Sequence[Report]) -> dict[Label, str]:
+    """A job has the same images in every sample: those of the batch that had most."""
+    images = _fullest_images(reports)
+    if images is None:
+        if draft.fields.keys() & {IMAGES, TOKENS} and not are_guessed(draft):
+            return {}
+        why = "the model takes images, and no batch was seen: call see(batch), or give images=0"
+        return dict.fromkeys(_LABELS, why)
+    seen = [report.images for report in reports if report.images]
+    if not all(each.fullest.exact for each in seen):
+        return dict.fromkeys(_LABELS, "a batch had video, or images whose shapes hide their sizes")
+    if images.its_tokens < _ALIKE * max(report.most_batch_tokens or 0 for report in reports):
+        return dict.fromkeys(_LABELS, "the longest batch was not the one with most pixels")
+    if statistics.fmean(each.mean_size for each in seen) < _ALIKE * images.fullest.size:
+        return {"speed": "the images varied in size or number"}
+    return {}
 
 
 def _rows_in_batch(job: Job) -> int:
@@ -223,7 +262,7 @@ def _set_aside(
     if own.most_batches not in (0, job.training.grad_accum):
         why = f"a step had {own.most_batches} batches, and grad_accum is {job.training.grad_accum}"
         return dict.fromkeys(_LABELS, why)
-    reasons: dict[Label, str] = {}
+    reasons = _image_doubts(draft, reports) if job.model.vision else {}
     if any(report.may_be_oom for report in reports):
         reasons["outcome"] = "memory ran out in a pause, or in the step after it"
     if ran and own.devices and not measured.allocated_gib:

@@ -10,9 +10,11 @@ from typing import Any
 import transformers
 
 from perfmodel.hooks.guard import Unanswerable, harmless
+from perfmodel.hooks.live_optimizer import optimizer_fields
 from perfmodel.hooks.request import MICRO, Request, plain_arguments
 from perfmodel.hooks.watch import Watch, describe_device, describe_lengths
 from perfmodel.readers.arguments import arguments_source
+from perfmodel.readers.frameworks.choices import OPTIMIZER
 from perfmodel.readers.merge import GPUS
 
 
@@ -111,6 +113,11 @@ def _describe(trainer: Any, batch: Any, request: Request) -> None:
         request.settings.setdefault(MICRO, trainer._train_batch_size)
         arguments["auto_find_batch_size"] = False
     request.arguments = arguments_source(arguments)
+    # The script may have handed the Trainer an optimizer other than the one that `optim` names.
+    deepspeed = arguments.get("deepspeed")
+    deepspeeds_own = isinstance(deepspeed, dict) and "optimizer" in deepspeed
+    if OPTIMIZER not in request.settings and not deepspeeds_own:
+        request.settings = optimizer_fields(request, [trainer.optimizer]) | request.settings
     fsdp = getattr(trainer.accelerator.state, "fsdp_plugin", None)
     offload = getattr(fsdp, "cpu_offload", None)
     if getattr(offload, "offload_params", type(offload).__name__ == "CPUOffloadPolicy"):

@@ -9,7 +9,8 @@ from torch.utils._pytree import tree_map_only
 from perfmodel.api import guesses_in
 from perfmodel.hooks.batches import batch_size
 from perfmodel.hooks.guard import Unanswerable
-from perfmodel.hooks.live_model import DTYPES, is_sharded, name_of, recomputes, unwrapped
+from perfmodel.hooks.live_model import is_sharded, name_of, recomputes, unwrapped
+from perfmodel.hooks.live_weights import DTYPES
 from perfmodel.hooks.placement import MEMORY
 from perfmodel.hooks.request import LOAD, PRECISION
 from perfmodel.predictor.questions import unless_guessed

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from perfmodel.hooks.batch_images import images_in
 from perfmodel.hooks.batches import batch_size
 from perfmodel.hooks.check import NOT_CHECKED, WillNotFit, check_mode, check_request
 from perfmodel.hooks.guard import Unanswerable, harmless, say
@@ -75,6 +76,7 @@ class Watch:
 
     def _record(self, request: Request) -> None:
         request.example = None  # holding the first batch would add to the memory measured
+        request.images = None  # the recording sees them all
         try:
             self._recording = Recording(readable(request)).__enter__()
         except Unanswerable as error:
@@ -96,6 +98,9 @@ def describe_lengths(
     size = batch_size(batch)
     if size is None or size.length is None:
         return
+    if images := images_in(batch):
+        request.images = images._replace(rows=samples if size.rows == 1 else size.rows)
+        request.is_first_batch = True
     length = -(-size.length // samples) if size.rows == 1 else size.length  # one row: no padding
     if longest := _longest_sample(dataset):
         cut = (request.arguments and request.arguments.data.get("max_length")) or longest

@@ -75,3 +75,28 @@ def test_another_modules_training_step_is_traced_and_stopped_if_too_large():
     with pytest.raises(perfmodel.WillNotFit):
         fit(module(), samples, perfmodel.LightningCallback(gpu="T4", micro_batch=1 << 20))
     assert store.load() == []
+
+
+class AdamW4bit(torch.optim.AdamW):
+    """Stands in for torchao's, which is told by its name."""
+
+
+@pytest.mark.parametrize("optimizer", ["adamw-4bit", "muon"])
+def test_a_4_bit_adamw_is_known_and_so_is_muon_beside_an_adamw(tiny_llama, optimizer):
+    class Manual(Module):
+        def training_step(self, batch, index):
+            self.manual_backward(self.loss(self.model, batch))
+            for each in self.trainer.strategy._lightning_optimizers:
+                each.step()
+
+        def configure_optimizers(self):
+            if optimizer == "adamw-4bit":
+                return AdamW4bit(self.parameters())
+            matrices = [p for p in self.model.model.layers.parameters() if p.ndim == 2]
+            return torch.optim.Muon(matrices), torch.optim.AdamW(self.model.lm_head.parameters())
+
+    module, callback = Manual(tiny_llama(), language_loss), perfmodel.LightningCallback()
+    module.automatic_optimization = False
+    fit(module, torch.ones(12, 16, dtype=torch.long), callback)
+    row = callback.watch.stored
+    assert (row.job.training.optimizer, row.set_aside) == (optimizer, {})
