@@ -113,7 +113,7 @@ def cold_starts() -> list[list[Any]]:
         against = f"{ratio:.2f} × {what} ({wall:.2f} by the clock)"
         return [text, f"{cost.cpu_s:.2f} s", against, f"≤ {most:.2g}", ratio <= most]
 
-    torch = ("torch", "`import torch`", 1 / 3)
+    torch = ("torch", "`import torch`", 0.2)
     return [
         line("cold `predict`, a job that fits", "fits", *torch),
         line("cold `predict`, an OOM and its ways out", "oom", *torch),

@@ -135,7 +135,7 @@ def _kept(groups: dict[_Key, _Group], layers: list[_Key]) -> Size:
 
 
 def _savings(groups: dict[_Key, _Group], layers: list[_Key]) -> float:
-    """Bytes a token that recomputation saves in these layers, beyond what a first one never kept."""
+    """Bytes a token that recomputation saves here, beyond what a first layer never kept."""
     costs = [
         (groups[key].cost, groups[key].kept, n) for key, n in Counter(layers).items() if key[1]
     ]
