@@ -93,7 +93,7 @@ def _completed(fields: dict[str, Any]) -> dict[str, Any]:
         if kind != "NoneType" and type(value).__name__ not in (kind, kind.replace("float", "int")):
             raise Refused(f"{name} is {value!r}, but must be of type {kind}")
         is_number = type(value) in (int, float)
-        if name.endswith(_AMOUNTS) and value is not None and not is_number:
+        if name.endswith(_AMOUNTS) and kind == "NoneType" and value is not None and not is_number:
             raise Refused(f"{name} is {value!r}, but must be a number")
         if is_number and not value >= 0:
             raise Refused(f"{name} is {value!r}, but must not be below 0")

@@ -11,14 +11,14 @@ from perfmodel.collect.pool import Pool, key_of, pool_of
 from perfmodel.collect.shrink import moved, scaled_down
 from perfmodel.launch.launcher import Refused
 from perfmodel.launch.support import stand_in
-from perfmodel.layouts.space import Change, Space, value_of
+from perfmodel.layouts.space import Change, Space
 from perfmodel.predictor.forecast import oom_probability
 from perfmodel.predictor.predictor import Predictor
 from perfmodel.predictor.table import tabulate
 from perfmodel.spec import words
 from perfmodel.spec.draft import Draft
 from perfmodel.spec.errors import BadInput, InvalidJob
-from perfmodel.spec.fields import flatten
+from perfmodel.spec.fields import flatten, value_of
 from perfmodel.spec.job import Job
 from perfmodel.spec.layout import mesh_of
 from perfmodel.spec.revision import revise

@@ -8,8 +8,9 @@ from msgspec.structs import replace
 
 from perfmodel.collect.pool import key_of
 from perfmodel.launch.launcher import Refused
-from perfmodel.layouts.space import MICRO, RECOMPUTE, ZERO, Change, value_of
+from perfmodel.layouts.space import MICRO, RECOMPUTE, ZERO, Change
 from perfmodel.spec.errors import InvalidJob
+from perfmodel.spec.fields import value_of
 from perfmodel.spec.job import Job
 from perfmodel.spec.layout import Mesh
 from perfmodel.spec.revision import revise

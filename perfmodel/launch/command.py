@@ -19,7 +19,7 @@ import msgspec
 from perfmodel.launch import reaper
 from perfmodel.launch.launcher import ERROR_CHARACTERS, Closed, Refused, failed_run
 from perfmodel.spec.errors import BadInput, either, nearest, shown
-from perfmodel.spec.fields import BARE_NAMES, FIELDS
+from perfmodel.spec.fields import BARE_NAMES, FIELDS, value_of
 from perfmodel.spec.job import Job
 from perfmodel.spec.resolve import resolve
 from perfmodel.spec.run import Measured, Run
@@ -69,9 +69,9 @@ class CommandLauncher:
         if "model.name" in self.fields and job.model.name != self._base.model.name:
             told |= {name for name in FIELDS if name.startswith("model.")}
         for name in FIELDS:
-            if name not in told and (value := _value(job, name)) != _value(self._base, name):
+            if name not in told and (value := value_of(job, name)) != value_of(self._base, name):
                 return f"{name} is {_text(value)}, but the command has no {{{name}}} to say so."
-        unset = [name for name in self._places.values() if _value(job, name) is None]
+        unset = [name for name in self._places.values() if value_of(job, name) is None]
         return f"{unset[0]} is not set, but the command has a place for it." if unset else None
 
     def arguments(self, job: Job, job_file: Path) -> list[str]:
@@ -83,7 +83,7 @@ class CommandLauncher:
             return (
                 str(job_file)
                 if match[2] == JOB_FILE
-                else _text(_value(job, self._places[match[2]]))
+                else _text(value_of(job, self._places[match[2]]))
             )
 
         return [_PLACE.sub(fill, word) for word in self._words]
@@ -170,11 +170,6 @@ def _field(place: str) -> str:
         + (f"Did you mean {hints}? " if hints else "")
         + "Double the braces to keep them as they are."
     )
-
-
-def _value(job: Job, name: str) -> Any:
-    section, _, key = name.rpartition(".")
-    return getattr(getattr(job, section) if section else job, key)
 
 
 def _text(value: Any) -> str:

@@ -11,7 +11,7 @@ from perfmodel.readers.write_back import allowed_values, can_run, expressible
 from perfmodel.spec.draft import Draft
 from perfmodel.spec.errors import InvalidJob
 from perfmodel.spec.families import total_layers
-from perfmodel.spec.fields import FIELDS
+from perfmodel.spec.fields import value_of
 from perfmodel.spec.gpus import gpu_of
 from perfmodel.spec.job import Job
 from perfmodel.spec.layout import Mesh, engine_accepts, fills_pipeline, mesh_of
@@ -38,11 +38,6 @@ _BATCH_STEP = 1.3  # the least ratio between two micro-batches that are both wor
 
 
 AXES = (MICRO, RECOMPUTE, ZERO, *(f"parallel.{name}" for name in Mesh._fields))
-
-
-def value_of(job: Job, name: str) -> Any:
-    field = FIELDS[name]
-    return getattr(getattr(job, field.section) if field.section else job, field.key)
 
 
 def has_own_format(draft: Draft) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from perfmodel.layouts.space import MICRO, SEQ_LEN, Change, Space, has_own_format, value_of
+from perfmodel.layouts.space import MICRO, SEQ_LEN, Change, Space, has_own_format
 from perfmodel.predictor.predictor import Predictor
 from perfmodel.predictor.questions import answers_with
 from perfmodel.readers.formats import LAUNCHERS
@@ -13,7 +13,7 @@ from perfmodel.readers.write_back import expressible, keys_to_write
 from perfmodel.spec.answer import Answer
 from perfmodel.spec.draft import OpenQuestion, Resolved
 from perfmodel.spec.errors import InvalidJob
-from perfmodel.spec.fields import FIELDS
+from perfmodel.spec.fields import FIELDS, value_of
 from perfmodel.spec.job import Job
 from perfmodel.spec.resolve import resolve_fields
 from perfmodel.spec.revision import revise

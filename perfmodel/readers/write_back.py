@@ -8,7 +8,7 @@ from perfmodel.readers.formats import LAUNCHERS
 from perfmodel.readers.framework_files import MODULES, format_named
 from perfmodel.readers.merge import ACCUM, DP, GLOBAL, GPUS, MICRO, NODES
 from perfmodel.spec.draft import Draft, Origin
-from perfmodel.spec.fields import FIELDS
+from perfmodel.spec.fields import FIELDS, value_of
 from perfmodel.spec.frameworks import find_framework
 from perfmodel.spec.job import Job
 from perfmodel.spec.revision import revise
@@ -36,12 +36,15 @@ def keys_to_write(draft: Draft, job: Job, change: Mapping[str, Any]) -> Keys:
     kind = _main_format(draft)
     if kind is None:
         followers = [name for name in _FOLLOWERS if _is_stale(draft, job, after, name)]
-        return {**change, **{name: _value(after, name) for name in followers if name not in change}}
+        return {
+            **change,
+            **{name: value_of(after, name) for name in followers if name not in change},
+        }
 
     names = [*change, *(name for name in kind.spellings if name not in change)]
     keys: Keys = {}
     for name in names:
-        if name in FIELDS and _value(job, name) == _value(after, name):
+        if name in FIELDS and value_of(job, name) == value_of(after, name):
             continue
         if name in kind.spellings:
             was = _spelled(kind, name, job, draft) | draft.written
@@ -50,8 +53,8 @@ def keys_to_write(draft: Draft, job: Job, change: Mapping[str, Any]) -> Keys:
         elif name != DP and not _launcher_key(draft, name):
             keys[name] = change[name]
     for name in _LAUNCHER_KEYS.values():
-        if (key := _launcher_key(draft, name)) and _value(job, name) != _value(after, name):
-            keys[key] = _value(after, name)
+        if (key := _launcher_key(draft, name)) and value_of(job, name) != value_of(after, name):
+            keys[key] = value_of(after, name)
     origin = draft.origins.get("training.optimizer")
     overruled = origin and origin.key.endswith("optimizer.type")  # DeepSpeed builds its own
     if origin and overruled and job.training.optimizer != after.training.optimizer:
@@ -118,7 +121,7 @@ def _spelled(kind: Format, name: str, job: Job, draft: Draft) -> Keys:
     if not isinstance(spelling, str):
         return spelling(job, draft)
     origin, keys = draft.origins.get(name), spelling.split()
-    return {origin.key if origin and origin.key in keys else keys[0]: _value(job, name)}
+    return {origin.key if origin and origin.key in keys else keys[0]: value_of(job, name)}
 
 
 def _launcher_key(draft: Draft, name: str) -> str | None:
@@ -134,13 +137,8 @@ def _placed(draft: Draft, origin: Origin) -> str:
 
 def _is_stale(draft: Draft, job: Job, after: Job, name: str) -> bool:
     """Whether a job file needs this field written anew."""
-    if _value(job, name) == _value(after, name):
+    if value_of(job, name) == value_of(after, name):
         return False
     if name == ACCUM:
         return ACCUM in draft.fields or GLOBAL not in draft.fields
     return name in draft.fields and draft.fields[name] not in ("bf16", "fp16")
-
-
-def _value(job: Job, name: str) -> Any:
-    field = FIELDS[name]
-    return getattr(getattr(job, field.section) if field.section else job, field.key)

@@ -11,7 +11,7 @@ from msgspec import inspect as types
 
 from perfmodel.spec import spellings
 from perfmodel.spec.errors import InvalidJob, either, nearest, shown
-from perfmodel.spec.job import Hardware, Parallel, Training
+from perfmodel.spec.job import Hardware, Job, Parallel, Training
 from perfmodel.spec.model import LayerSizes, Mixer, Model, Vision
 from perfmodel.spec.parsed import Repeating
 from perfmodel.spec.pattern import layers_in
@@ -53,6 +53,14 @@ def coerce(name: str, value: object) -> Any:
         return field.convert(value)
     except ValueError as error:
         raise InvalidJob(f"{name} is {shown(value)}: {error}.", name) from None
+
+
+def value_of(job: Job, name: str) -> Any:
+    """A dotted field's value. None inside a part that the model lacks, such as a tower."""
+    value: Any = job
+    for key in name.split("."):
+        value = None if value is None else getattr(value, key)
+    return value
 
 
 def _flatten_into(flat: dict[str, Any], mapping: Mapping[Any, Any], prefix: str) -> None:

@@ -40,9 +40,7 @@ def unfrozen(*patterns):
 def test_memory_is_that_of_what_is_trained(files, name, gpu, least, most):
     answer = perfmodel.predict(files / name, gpu=gpu)
     assert least < answer.memory.allocated_gib.value < most
-    assert (answer.verdict == "fits") == (
-        name in ("muon.yaml", "shared-expert.yaml", "unsloth-lf.yaml")
-    )
+    assert (answer.verdict == "fits") == (name in ("muon.yaml", "unsloth-lf.yaml"))
     assert not [warning for warning in answer.warnings if "Not modelled" in warning]
 
 

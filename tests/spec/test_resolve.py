@@ -172,7 +172,7 @@ def test_each_example_job_is_valid_and_answered(path):
 
 def test_the_manual_names_every_field():
     page = (ROOT / "docs" / "job-file.md").read_text()
-    assert [name for name, field in FIELDS.items() if f"`{field.key}`" not in page] == []
+    assert [name for name in FIELDS if f"`{name.rpartition('.')[2]}`" not in page] == []
 
 
 SHAPE = {"layers": 12, "hidden": 96, "heads": 3, "ffn": 384, "vocab": 1000}

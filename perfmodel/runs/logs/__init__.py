@@ -12,6 +12,7 @@ from perfmodel.runs.logs import megatron, torchtitan, trainer
 from perfmodel.runs.logs.reading import Reading
 from perfmodel.runs.measured import in_plain_terms, measured_from
 from perfmodel.spec.errors import BadInput
+from perfmodel.spec.fields import value_of
 from perfmodel.spec.files import as_text, opened
 from perfmodel.spec.job import Job, tokens_per_step
 from perfmodel.spec.revision import revise
@@ -85,8 +86,7 @@ def _agreed(job: Job, reading: Reading, given: Collection[str], warnings: list[s
         if not least <= job.training.global_batch < 1.5 * most:
             stated[GLOBAL] = round((least + most) / 2)
     for name, value in stated.items():
-        section, _, key = name.partition(".")
-        ours = getattr(getattr(job, section), key)
+        ours = value_of(job, name)
         if ours == value:
             continue
         if name != GLOBAL or batch_is_given or value % ours:
