@@ -12,8 +12,8 @@ from perfmodel.runs import flat
 from perfmodel.runs.exchange import run_to_dict
 from perfmodel.runs.identity import digest, with_ids
 from perfmodel.runs.import_state import ImportState
-from perfmodel.runs.importers import importer_for, pco
-from perfmodel.runs.sources import public_sources
+from perfmodel.runs.importers import importer_for, pco, restated
+from perfmodel.runs.sources import public_sources, restated_source
 from perfmodel.runs.tables import Row, as_row, csv_header, json_rows, parse_json
 from perfmodel.spec.errors import BadInput, either
 from perfmodel.spec.files import (
@@ -108,6 +108,8 @@ def _read_file(path: Path, state: ImportState) -> list[Run]:
     try:
         if content:
             runs = _from_parquet(content, str(path), state, models)
+        elif source := restated_source(path):
+            return restated.read(source, text, state)
         else:
             runs = _from_text(text, state, models)
     except ValueError as error:

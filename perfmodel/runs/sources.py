@@ -28,6 +28,7 @@ class Source(Struct, frozen=True):
     credit: str
     extracted: bool  # no upstream file has the same bytes, so it cannot be fetched
     files: tuple[SourceFile, ...]
+    restated: bool = False  # a language model transcribed it into the exchange form
 
 
 class _Listing(Struct):
@@ -71,3 +72,10 @@ def corpus_folder() -> Path:
 def present_files(source: Source) -> list[Path]:
     folder = corpus_folder() / source.name
     return [folder / file.name for file in source.files if (folder / file.name).is_file()]
+
+
+def restated_source(path: Path) -> str | None:
+    """The name of the restated source whose file this is. Only its folder can tell."""
+    place = path.absolute().parent.name, path.name
+    restated = (each for each in public_sources() if each.restated)
+    return next((each.name for each in restated if place == (each.name, each.files[0].name)), None)
