@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 import numpy as np
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from perfmodel.physics import speed
 from perfmodel.physics.memory import allocator
@@ -108,7 +109,7 @@ def save(bundle: Bundle, folder: Path) -> None:
     manifest = _Manifest(
         version=BUNDLE_VERSION,
         formulas=bundle.formulas,
-        inputs=_inputs(),
+        inputs=_inputs(bundle.fitted),
         trees=bundle.digests,
         about=bundle.about,
         fitted=bundle.fitted,
@@ -139,7 +140,8 @@ def load(folder: Path) -> Bundle:
         trees = {name: Trees((folder / f"{name}.txt").read_text("utf-8")) for name in names}
     except (OSError, UnicodeDecodeError, msgspec.DecodeError) as error:
         raise BadInput(f"{folder}: the bundle cannot be read ({error}). {fix}") from None
-    if manifest.inputs != _inputs():
+    fitted = manifest.fitted
+    if manifest.inputs != _inputs(fitted):
         raise BadInput(f"{folder}: the bundle was fitted on other features than these. {fix}")
     forests = {
         quantity: Forest(
@@ -147,7 +149,12 @@ def load(folder: Path) -> Bundle:
         )
         for quantity in QUANTITIES
     }
-    bundle = Bundle(manifest.fitted, forests, trees[_OOM], manifest.about, manifest.formulas)
+    fitted = replace(  # a constant that a later release added keeps its prior value
+        fitted,
+        time_constants=speed.DEFAULT_CONSTANTS | fitted.time_constants,
+        allocator_constants=allocator.DEFAULT_CONSTANTS | fitted.allocator_constants,
+    )
+    bundle = Bundle(fitted, forests, trees[_OOM], manifest.about, manifest.formulas)
     for name in trees:
         if bundle.digests.get(name) != manifest.trees.get(name):
             raise BadInput(f"{folder / name}.txt: the file has changed since it was saved. {fix}")
@@ -163,8 +170,8 @@ def _trees_in(folder: Path) -> set[str]:
     return set(filter(_TREES_NAME.fullmatch, manifest.trees))
 
 
-def _inputs() -> str:
-    constants = sorted([*speed.DEFAULT_CONSTANTS, *allocator.DEFAULT_CONSTANTS])
+def _inputs(fitted: Fitted) -> str:
+    constants = sorted([*fitted.time_constants, *fitted.allocator_constants])
     return _digest(repr([FEATURES, AXES, speed.TIME_TERMS, constants]).encode())[:12]
 
 
