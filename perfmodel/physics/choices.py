@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from perfmodel.spec.families import STRUCTURES, TOWER, Structure
 from perfmodel.spec.frameworks import FRAMEWORKS, Habits, NormStyle, OptimizerImpl
 from perfmodel.spec.gpus import gpu_of
-from perfmodel.spec.job import DTYPE_BYTES, Job
+from perfmodel.spec.job import DTYPE_BYTES, ChunkStyle, Dispatcher, Job, LossStyle
 from perfmodel.spec.model import Vision
 from perfmodel.spec.models import architecture_code
 from perfmodel.spec.settled import Settled, settled_of
@@ -109,7 +109,7 @@ class Choices(Struct, frozen=True, kw_only=True, cache_hash=True):
     # Experts
     experts: Experts
     loops_grouped_product: bool  # PyTorch runs it as a product for each expert, from C++
-    dispatcher: Literal["all-to-all", "all-gather", "deepep"]
+    dispatcher: Dispatcher
     gates_shared_expert: bool
     clamps_gate: bool
     fp32_router: bool
@@ -123,6 +123,8 @@ class Choices(Struct, frozen=True, kw_only=True, cache_hash=True):
     shares_head: bool  # the head's matrix is the token table
     vocab_multiple: int
     loss: Literal["standard", "fused", "chunked"]
+    loss_style: LossStyle
+    chunk_style: ChunkStyle
     compiles_loss: bool
     gathers_logits: bool
     reference_pass: bool  # DPO also runs the reference model, or the policy with its adapters off
@@ -271,7 +273,7 @@ def choices_of(job: Job, batch: Batch) -> Choices:
         lora_dropout=training.lora_dropout > 0,
         fused_adapters=habits.fused_adapters and not training.lora_dropout,
         quantization=None if of_experts_only else training.quantization,
-        expert_quantization=None if training.quantize_experts is False else training.quantization,
+        expert_quantization=training.quantization if settled.quantize_experts else None,
         unpacks_in_python=habits.unpacks_in_python and not compiled,
         adds_gradients=training.grad_accum > 1 and parallel.engine != "megatron",
         optimizer_impl=settled.optimizer_impl,
@@ -303,7 +305,7 @@ def choices_of(job: Job, batch: Batch) -> Choices:
         names_reach_experts="bare-experts" not in code
         or habits.fused_adapters
         or experts == "modules",
-        dispatcher=parallel.dispatcher,
+        dispatcher=settled.dispatcher,
         gates_shared_expert="gated-shared-expert" in code,
         fp32_router=fp32_router,
         fp32_routing=fp32_router or "fp32-routing" in code,
@@ -314,6 +316,8 @@ def choices_of(job: Job, batch: Batch) -> Choices:
         shares_head=model.tied_embeddings and parallel.pp == 1 and not habits.unties_head,
         vocab_multiple=habits.vocab_multiple * parallel.tp,
         loss=training.loss,
+        loss_style=settled.loss_style,
+        chunk_style=settled.chunk_style,
         compiles_loss=compiled and settled.compile_loss,
         gathers_logits=parallel.tp > 1 and not settled.split_logits,
         reference_pass=training.objective == "dpo" and not training.reference_free,
@@ -388,7 +392,8 @@ def _norm_style(job: Job, settled: Settled, code: list[str]) -> NormStyle:
         return "fused"
     if settled.fused_norm:  # on a CPU, torch's rms_norm is a composite of plain operators
         return "late-cast" if job.hardware.gpu == "cpu" else "fused"
-    return "late-cast" if "late-cast-norm" in code else settled.habits.norm
+    late = "late-cast-norm" in code or settled.habits.norm == "late-cast"
+    return "late-cast" if late else "early-cast"
 
 
 def _experts(job: Job, settled: Settled, code: list[str]) -> Experts:

@@ -3,8 +3,8 @@
 from typing import Literal, NamedTuple
 
 from perfmodel.physics.operators.operator import Operator
-from perfmodel.spec.frameworks import FRAMEWORKS
 from perfmodel.spec.job import Job
+from perfmodel.spec.settled import settled_of
 
 
 class Recompute(NamedTuple):
@@ -26,7 +26,7 @@ class Recompute(NamedTuple):
 
 
 def recompute_of(job: Job) -> Recompute:
-    training, selective = job.training, FRAMEWORKS[job.framework].selective
+    training, selective = job.training, settled_of(job).selective
     share = 0.0 if training.recompute == "none" else training.recompute_fraction
     if training.recompute != "selective":
         return Recompute(share)

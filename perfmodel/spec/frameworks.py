@@ -6,20 +6,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from perfmodel.spec.errors import shown
-from perfmodel.spec.job import Engine, Framework
+from perfmodel.spec.job import ChunkStyle, Engine, Framework, LossStyle, Selective
 from perfmodel.spec.spellings import spelled
 
 OptimizerImpl = Literal["foreach", "fused", "for-loop"]
-# What `recompute: selective` redoes. attention: the scores and their softmax (Korthikanti et al.
-# 2022). ops: all but attention and every other matrix product. layers: every other layer, whole.
-Selective = Literal["attention", "ops", "layers"]
-# How `loss: standard` treats the logits. upcast: casts them to fp32, then calls cross_entropy.
-# plain: calls cross_entropy on them as they are. in-place: one fp32 copy becomes the softmax and
-# then the gradient.
-LossStyle = Literal["upcast", "plain", "in-place"]
-# What `loss: chunked` does with a chunk's logits. discarded: takes their gradient at once (Liger).
-# recomputed: makes them again in the backward pass. saved: keeps each chunk's softmax.
-ChunkStyle = Literal["discarded", "recomputed", "saved"]
 # RMSNorm: one kernel; or written out in fp32, with the cast back before or after the weight.
 NormStyle = Literal["fused", "early-cast", "late-cast"]
 

@@ -51,6 +51,17 @@ Dtype = Literal["fp32", "bf16", "fp16"]
 DTYPE_BYTES: dict[Dtype, int] = {"fp32": 4, "bf16": 2, "fp16": 2}
 Offload = Literal["optimizer", "params", "activations"]
 Quantization = Literal["nf4", "int8", "gptq4", "gptq8", "mxfp4", "nvfp4"]
+# What `recompute: selective` redoes. attention: the scores and their softmax (Korthikanti et al.
+# 2022). ops: all but attention and every other matrix product. layers: every other layer, whole.
+Selective = Literal["attention", "ops", "layers"]
+# How `loss: standard` treats the logits. upcast: casts them to fp32, then calls cross_entropy.
+# plain: calls cross_entropy on them as they are. in-place: one fp32 copy becomes the softmax and
+# then the gradient.
+LossStyle = Literal["upcast", "plain", "in-place"]
+# What `loss: chunked` does with a chunk's logits. discarded: takes their gradient at once (Liger).
+# recomputed: makes them again in the backward pass. saved: keeps each chunk's softmax.
+ChunkStyle = Literal["discarded", "recomputed", "saved"]
+Dispatcher = Literal["all-to-all", "all-gather", "deepep"]
 Module = Literal["attention", "norms", "latent", "mlp", "experts", "shared-experts", "activation"]
 
 Count = Annotated[int, Meta(ge=1, le=1 << 20)]
@@ -134,6 +145,10 @@ class Training(Struct, frozen=True, kw_only=True, cache_hash=True, omit_defaults
     recompute_modules: tuple[Module, ...] = ()  # what `selective` runs again
     compile_loss: bool | None = None  # `compile` covers the loss too
     dense_mask: bool = False  # each batch comes with a mask of seq_len x seq_len bytes
+    fused_norm: bool | None = None  # RMSNorm is one kernel, and is not written out in fp32
+    loss_style: LossStyle | None = None
+    chunk_style: ChunkStyle | None = None
+    selective: Selective | None = None
 
 
 class Parallel(Struct, frozen=True, kw_only=True, cache_hash=True, omit_defaults=True):
@@ -163,7 +178,7 @@ class Parallel(Struct, frozen=True, kw_only=True, cache_hash=True, omit_defaults
     overlap: bool | None = None  # data-parallel traffic runs beside compute
     tp_overlap: bool = False
     stage_layers: tuple[OptionalDepth, ...] = ()  # of each stage, or each chunk, from the input
-    dispatcher: Literal["all-to-all", "all-gather", "deepep"] = "all-to-all"  # of tokens to experts
+    dispatcher: Dispatcher | None = None  # of tokens to experts
     split_logits: bool | None = None  # with tp, each rank keeps its part of the vocabulary
 
 

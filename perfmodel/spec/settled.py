@@ -1,11 +1,25 @@
 """The values of the fields that a job may leave to its framework."""
 
 from functools import lru_cache
+from operator import attrgetter
+from typing import Any, TypeVar
 
 from msgspec import Struct
 
 from perfmodel.spec.frameworks import FRAMEWORKS, Habits, OptimizerImpl
-from perfmodel.spec.job import Dtype, Engine, Framework, Job, Precision
+from perfmodel.spec.job import (
+    ChunkStyle,
+    Dispatcher,
+    Dtype,
+    Engine,
+    Framework,
+    Job,
+    LossStyle,
+    Precision,
+    Selective,
+)
+
+_Value = TypeVar("_Value")
 
 
 class Settled(Struct, frozen=True, kw_only=True, cache_hash=True):
@@ -16,42 +30,41 @@ class Settled(Struct, frozen=True, kw_only=True, cache_hash=True):
     autocast: bool
     tf32: bool
     grad_dtype: Dtype
-    reduce_dtype: Dtype
     adapter_dtype: Dtype
     upcast_frozen: bool
     fused_kernels: bool
     fused_norm: bool
+    loss_style: LossStyle
+    chunk_style: ChunkStyle
+    selective: Selective
     grouped_experts: bool
+    quantize_experts: bool
     mixer_kernels: bool
     compile_loss: bool
-    split_logits: bool
     optimizer_impl: OptimizerImpl
+    reduce_dtype: Dtype
+    split_logits: bool
+    dispatcher: Dispatcher
     overlap: bool
     unsharded_accumulation: bool
 
 
+_KEYS = Settled.__struct_fields__[2:]
+_FIRST_PARALLEL = _KEYS.index("reduce_dtype")
+_stated = attrgetter(
+    *(f"training.{key}" for key in _KEYS[:_FIRST_PARALLEL]),
+    *(f"parallel.{key}" for key in _KEYS[_FIRST_PARALLEL:]),
+)
+
+
 def settled_of(job: Job) -> Settled:
-    training, parallel = job.training, job.parallel
     return _settle(
         job.framework,
-        parallel.engine,
-        training.precision,
+        job.parallel.engine,
+        job.training.precision,
         job.hardware.gpu == "cpu",
-        training.autocast,
-        training.tf32,
-        training.grad_dtype,
-        parallel.reduce_dtype,
-        training.adapter_dtype,
-        training.upcast_frozen,
-        training.quantization in ("nf4", "int8"),
-        training.fused_kernels,
-        training.grouped_experts,
-        training.mixer_kernels,
-        training.compile_loss,
-        parallel.split_logits,
-        training.optimizer_impl,
-        parallel.overlap,
-        parallel.unsharded_accumulation,
+        job.training.quantization in ("nf4", "int8"),
+        _stated(job),
     )
 
 
@@ -61,22 +74,15 @@ def _settle(
     engine: Engine,
     precision: Precision,
     on_cpu: bool,
-    autocast: bool | None,
-    tf32: bool | None,
-    grad_dtype: Dtype | None,
-    reduce_dtype: Dtype | None,
-    adapter_dtype: Dtype | None,
-    upcast_frozen: bool | None,
     bitsandbytes: bool,
-    fused_kernels: bool | None,
-    grouped_experts: bool | None,
-    mixer_kernels: bool | None,
-    compile_loss: bool | None,
-    split_logits: bool | None,
-    optimizer_impl: OptimizerImpl | None,
-    overlap: bool | None,
-    unsharded_accumulation: bool | None,
+    stated: tuple[Any, ...],
 ) -> Settled:
+    values = dict(zip(_KEYS, stated, strict=True))
+
+    def given(key: str, default: _Value) -> _Value:
+        value: _Value | None = values[key]
+        return default if value is None else value
+
     habits = FRAMEWORKS[framework]
     compute: Dtype = "fp32" if precision == "fp32" else "fp16" if "fp16" in precision else "bf16"
     amp, pure = precision.endswith("-amp"), precision.endswith("-pure")
@@ -85,35 +91,37 @@ def _settle(
     weights: Dtype = "fp32" if amp else compute
     # Megatron turns fp32 accumulation on by itself for bf16 only (training/arguments.py).
     fp32_gradients = habits.fp32_gradients and compute == "bf16" and not (deepspeed or pure)
-    gradients = grad_dtype or ("fp32" if fp32_gradients else weights)
+    gradients: Dtype = given("grad_dtype", "fp32" if fp32_gradients else weights)
     # FSDP's mixed precision reduces in the compute dtype, unless the framework says otherwise.
     reduced = ("fp32" if habits.fp32_reduce else compute) if fsdp else gradients
     # DeepSpeed casts the whole module to 16 bits, and runs it without autocast.
     own_dtypes = not deepspeed
+    adapters: Dtype = "fp32" if habits.fp32_adapters and own_dtypes else weights
     upcasts = habits.upcast_frozen and bitsandbytes and own_dtypes and not fsdp
     habitual_autocast = habits.always_autocast and not (deepspeed or on_cpu)
     return Settled(
         habits=habits,
         compute_dtype=compute,
-        autocast=compute != "fp32" and _given(autocast, amp or habitual_autocast),
-        tf32=_given(tf32, habits.tf32),
+        autocast=compute != "fp32" and given("autocast", amp or habitual_autocast),
+        tf32=given("tf32", habits.tf32),
         grad_dtype=gradients,
-        reduce_dtype=reduce_dtype or reduced,
-        adapter_dtype=adapter_dtype or ("fp32" if habits.fp32_adapters and own_dtypes else weights),
-        upcast_frozen=_given(upcast_frozen, upcasts),
-        fused_kernels=_given(fused_kernels, habits.fused_kernels),
-        fused_norm=habits.norm == "fused" or bool(fused_kernels),
-        grouped_experts=_given(grouped_experts, habits.grouped_experts),
-        mixer_kernels=_given(mixer_kernels, habits.mixer_kernels and not on_cpu),
-        compile_loss=_given(compile_loss, habits.compiles_loss),
-        split_logits=_given(split_logits, not habits.gathers_logits),
-        optimizer_impl=optimizer_impl or ("for-loop" if on_cpu else habits.optimizer_impl),
-        overlap=_given(overlap, habits.overlap),
-        unsharded_accumulation=_given(
-            unsharded_accumulation, habits.unsharded_accumulation and fsdp
+        adapter_dtype=given("adapter_dtype", adapters),
+        upcast_frozen=given("upcast_frozen", upcasts),
+        fused_kernels=given("fused_kernels", habits.fused_kernels),
+        fused_norm=given("fused_norm", habits.norm == "fused" or bool(values["fused_kernels"])),
+        loss_style=given("loss_style", habits.loss_style),
+        chunk_style=given("chunk_style", habits.chunk_style),
+        selective=given("selective", habits.selective),
+        grouped_experts=given("grouped_experts", habits.grouped_experts),
+        quantize_experts=given("quantize_experts", True),
+        mixer_kernels=given("mixer_kernels", habits.mixer_kernels and not on_cpu),
+        compile_loss=given("compile_loss", habits.compiles_loss),
+        optimizer_impl=given("optimizer_impl", "for-loop" if on_cpu else habits.optimizer_impl),
+        reduce_dtype=given("reduce_dtype", reduced),
+        split_logits=given("split_logits", not habits.gathers_logits),
+        dispatcher=given("dispatcher", "all-to-all"),
+        overlap=given("overlap", habits.overlap),
+        unsharded_accumulation=given(
+            "unsharded_accumulation", habits.unsharded_accumulation and fsdp
         ),
     )
-
-
-def _given(value: bool | None, default: bool) -> bool:
-    return default if value is None else value

@@ -100,7 +100,7 @@ def _language_head(model: Model, choices: Choices, quantization: str | None) -> 
     head.backward_work.fixed_operands += further * count * choices.compute * (1 + 2 * trained)
     head.call(further * LINEAR_CALLS)
     ending = [head, loss(model, choices, logits)]
-    if further and choices.habits.chunk_style == "recomputed":
+    if further and choices.chunk_style == "recomputed":
         for operator in ending:
             operator.backward_work.add(operator.forward_work)
     return [*_narrowing(model, choices), *ending]

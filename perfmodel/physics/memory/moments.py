@@ -181,7 +181,7 @@ def loss_moments(step: Step) -> list[Formula]:
     ]
     cached = step.layers.cached_casts + own_casts
     if loss.forward > loss.backward or cached > casts:
-        early = summed if choices.habits.chunk_style == "discarded" else held.gradients_before
+        early = summed if choices.chunk_style == "discarded" else held.gradients_before
         state = step.state(early, gathered, cached)
         moments.insert(0, Formula("loss", state, saved, loss.saved + loss.forward))
     return moments

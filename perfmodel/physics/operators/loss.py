@@ -47,7 +47,7 @@ def chunks_of(model: Model, choices: Choices) -> float:
     """Liger makes a chunk's logits as large as the hidden states, then rounds its rows up."""
     if choices.loss != "chunked":
         return 1.0
-    if choices.habits.chunk_style == "discarded":
+    if choices.chunk_style == "discarded":
         return max(model.vocab / model.hidden * _LIGER_ROUNDING, 1.0)
     return _CHUNKS
 
@@ -75,10 +75,10 @@ def loss(model: Model, choices: Choices, logits: float) -> Loss:
     if choices.gathers_logits:
         operator.collectives = (Collective("all-gather", size * logits, 1, 0),)
 
-    in_chunks = choices.loss == "chunked" and habits.chunk_style == "discarded"
+    in_chunks = choices.loss == "chunked" and choices.chunk_style == "discarded"
     is_fused = choices.loss == "fused" or in_chunks or choices.compiles_loss
     chunks = chunks_of(model, choices)
-    kernel = _FUSED if is_fused else _KERNELS[habits.loss_style]
+    kernel = _FUSED if is_fused else _KERNELS[choices.loss_style]
     operator.stream(kernel, size * logits / chunks, chunks)
     if model.logit_softcap and not is_fused:
         operator.stream(kernels.SOFTCAP, size * logits)
@@ -113,9 +113,9 @@ def _standard(model: Model, choices: Choices) -> _Logit:
     unwidened = size if size < FP32 else 0
     if choices.compiles_loss:  # the softmax is recomputed from the logits
         return _Logit(size, size, 2 * size, size)
-    if habits.loss_style == "in-place":  # Megatron's _VocabParallelCrossEntropy
+    if choices.loss_style == "in-place":  # Megatron's _VocabParallelCrossEntropy
         return _Logit(FP32 + unwidened + FP32 * habits.copies_logits, FP32, FP32 + unwidened, size)
-    upcasts = habits.loss_style == "upcast" and choices.structure.causal
+    upcasts = choices.loss_style == "upcast" and choices.structure.causal
     if upcasts or size == FP32 or (choices.cpu and choices.autocast):
         capped = size * model.logit_softcap  # tanh saves its output
         return _Logit(2 * FP32 + unwidened + capped, FP32 + capped, 3 * FP32 + capped, size)
@@ -129,11 +129,11 @@ def _fused(choices: Choices) -> _Logit:
     size = choices.compute
     if choices.habits.copies_logits:
         return _Logit(2 * FP32, FP32, 2 * FP32, size)
-    return _Logit(size, size, size * (1 + (choices.habits.loss_style == "upcast")), size)
+    return _Logit(size, size, size * (1 + (choices.loss_style == "upcast")), size)
 
 
 def _chunked(model: Model, choices: Choices) -> _Logit:
-    size, style = choices.compute, choices.habits.chunk_style
+    size, style = choices.compute, choices.chunk_style
     if style == "discarded":  # at the most that Liger's rounding makes of a chunk
         chunk = min(2 * model.hidden / max(model.vocab, 1), 1.0) * size
         return _Logit(chunk, 0.0, chunk, chunk)

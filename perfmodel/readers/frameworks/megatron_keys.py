@@ -23,6 +23,7 @@ from perfmodel.readers.frameworks.stages import chunk_layers
 from perfmodel.readers.merge import ACCUM, CHUNKS, GLOBAL, MICRO, PP, RECOMPUTE, STAGE_LAYERS, ZERO
 from perfmodel.spec.draft import Draft
 from perfmodel.spec.job import Job
+from perfmodel.spec.settled import settled_of
 
 _MODULE_NAMES = {
     "attention": "core_attn",
@@ -121,7 +122,7 @@ LAYOUT_SPELLINGS: dict[str, Spelling] = {
     ZERO: lambda job, draft: {argument(draft, "use_distributed_optimizer"): job.parallel.zero > 0},
     GROUPED: _field("moe_grouped_gemm", GROUPED),
     DISPATCHER: lambda job, draft: {
-        argument(draft, "moe_token_dispatcher_type"): _DISPATCHER_NAMES[job.parallel.dispatcher]
+        argument(draft, "moe_token_dispatcher_type"): _DISPATCHER_NAMES[settled_of(job).dispatcher]
     },
 }
 SPELLINGS: dict[str, Spelling] = {
