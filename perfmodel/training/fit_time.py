@@ -1,62 +1,90 @@
-"""Fit the time prior's constants to measured steps.
+"""Fit the time prior's constants to measured steps. The model of a run is
 
-The model of a run is `log measured = log predicted + its source's offset + noise`. The offsets
-stand for what no job describes, a cluster's health or a stack's tuning, and are thrown away: they
-only keep one source's level from bending the constants. The noise is heavy-tailed and has each
-source's own scale, so a noisy source says less than a clean one.
+    log measured = log predicted + z . b + noise
+
+`b` holds three effects of the run's source, which no job describes: its level (a cluster's health,
+a stack's tuning), the speed of its host, and that of its network or PCIe. `z` is how much the run
+feels each. The effects are thrown away: they only keep one source from bending the constants.
+
+Noise and effects follow Student's t, the noise at each source's own scale, so a noisy source says
+less than a clean one. The fit is iteratively reweighted least squares. At given weights the best
+`b` is a ridge regression on the errors, so only the constants are searched for.
 """
 
 from collections.abc import Sequence
-from functools import lru_cache, partial
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
-from scipy.stats import median_abs_deviation
 
-from perfmodel.physics.speed import DEFAULT_CONSTANTS, PRIORS, Array, Prior, step_terms
+from perfmodel.physics.speed import DEFAULT_CONSTANTS, PRIORS, Array, step_terms
 from perfmodel.predictor.table import Index, rows_by
-from perfmodel.training.fit_constants import Constants, deviance, fit_constants
+from perfmodel.training.fit_constants import Constants, fit_constants
 
-_ROWS_PER_SOURCE = 120
+_ROWS_PER_SOURCE = 60
 _EVIDENCE_PER_SOURCE = 8  # runs of a sweep share their errors: a source counts as so many at most
-_OFFSET_SPREAD = 0.12  # heavy-tailed too: a source far from the rest is let go
-_ANY_OFFSET = Prior(1.0, np.inf)
+# The constants that an effect scales. The first effect, the level, scales the whole step.
+_SCALED = (("call_s", "hook_call_s"), ("network_efficiency", "pcie_efficiency"))
+_EFFECT_SPREADS = np.array([0.12, 0.30, 0.30])
+_NUDGE = 0.1  # of a constant's logarithm, to find how much a run feels it
 _LEAST_NOISE = 0.06
-_TAIL_DEGREES = 3  # of Student's t
-_ROUNDS = 3  # each takes the sources' noise from the errors that the one before has left
+_MAD_TO_DEVIATION = 1.4826
+_TAIL_DEGREES = 3
+_ROUNDS = 3
+_REWEIGHTINGS = 5  # in each round
+
+
+class _Sources(NamedTuple):
+    """Each source's runs lie together."""
+
+    starts: Index
+    counts: Index
+
+    def sums(self, values: Array) -> Array:
+        return np.add.reduceat(values, self.starts)
+
+    def for_runs(self, values: Array) -> Array:
+        return np.repeat(values, self.counts, axis=0)
+
+
+class _Ridge(NamedTuple):
+    """The regression of each source's effects, at fixed weights."""
+
+    sources: _Sources
+    felt: Array  # z: a row for each run
+    gains: Array  # what each run's error adds to its source's effects
+    run_weights: Array
+    effect_weights: Array
+
+    def split(self, errors: Array) -> tuple[Array, Array]:
+        """The noise of each run, and the effects of each source."""
+        effects = self.sources.sums(self.gains * errors[:, None])
+        return errors - (self.felt * self.sources.for_runs(effects)).sum(axis=1), effects
 
 
 def fit_time(work: Array, seconds: Array, sources: Sequence[str]) -> Constants:
     """The constants of `step_terms`, from rows of `work_of` and their measured step times."""
+    constants = dict(DEFAULT_CONSTANTS)
     if not len(sources):
-        return dict(DEFAULT_CONSTANTS)
-    samples = {
-        f"offset of {source}": _sample(rows, seconds) for source, rows in rows_by(sources).items()
-    }
-    counts = np.array([len(rows) for rows in samples.values()])
-    rows = np.concatenate(list(samples.values()))
+        return constants
+    samples = [_sample(rows, seconds) for rows in rows_by(sources).values()]
+    counts, rows = np.array([len(own) for own in samples]), np.concatenate(samples)
+    groups = _Sources(np.cumsum(counts) - counts, counts)
     work, seconds = np.asfortranarray(work[rows]), seconds[rows]
-    weights = np.repeat(np.minimum(_EVIDENCE_PER_SOURCE / counts, 1), counts)
 
-    @lru_cache(maxsize=len(PRIORS) + 1)  # the slopes in the offsets need no new prediction
-    def errors_at(*values: float) -> Array:
-        terms = step_terms(work, dict(zip(PRIORS, values, strict=True)))
-        return np.asarray(np.log(seconds / terms.sum(axis=1)))
+    def errors_at(constants: Constants) -> Array:
+        return np.asarray(np.log(seconds / step_terms(work, constants).sum(axis=1)))
 
-    def residuals(noise: Array, constants: Constants) -> Array:
-        offsets = np.log([constants[name] for name in samples])
-        errors = errors_at(*(constants[name] for name in PRIORS)) - np.repeat(offsets, counts)
-        return np.concatenate(
-            [_student(errors / noise, weights), _student(offsets / _OFFSET_SPREAD, 1.0)]
-        )
+    def residuals(ridge: _Ridge, constants: Constants) -> Array:
+        noise, effects = ridge.split(errors_at(constants))
+        return np.append(noise * ridge.run_weights**0.5, effects * ridge.effect_weights**0.5)
 
-    priors = PRIORS | dict.fromkeys(samples, _ANY_OFFSET)
-    constants = {name: prior.value for name, prior in priors.items()}
     for _ in range(_ROUNDS):
-        errors = np.split(errors_at(*(constants[name] for name in PRIORS)), np.cumsum(counts)[:-1])
-        scatter = [median_abs_deviation(own, scale="normal") for own in errors]
-        noise = np.repeat(np.maximum(scatter, _LEAST_NOISE), counts)
-        constants = fit_constants(priors, partial(residuals, noise), constants)
-    return {name: constants[name] for name in PRIORS}
+        errors = errors_at(constants)
+        felt = [(errors - errors_at(_nudged(constants, names))) / _NUDGE for names in _SCALED]
+        ridge = _reweighted(groups, np.column_stack([np.ones_like(errors), *felt]), errors)
+        constants = fit_constants(PRIORS, partial(residuals, ridge), constants)
+    return constants
 
 
 def _sample(rows: Index, seconds: Array) -> Index:
@@ -66,7 +94,32 @@ def _sample(rows: Index, seconds: Array) -> Index:
     return rows[(2 * np.arange(count) + 1) * len(rows) // (2 * count)]
 
 
-def _student(errors: Array, weights: Array | float) -> Array:
-    """The deviance residuals of errors that follow Student's t at a scale of 1."""
-    log_likelihood = -(_TAIL_DEGREES + 1) / 2 * np.log1p(errors**2 / _TAIL_DEGREES)
-    return deviance(weights * log_likelihood, errors)
+def _nudged(constants: Constants, names: Sequence[str]) -> Constants:
+    return constants | {name: constants[name] * np.exp(_NUDGE) for name in names}
+
+
+def _reweighted(sources: _Sources, felt: Array, errors: Array) -> _Ridge:
+    evidence = sources.for_runs(np.minimum(_EVIDENCE_PER_SOURCE / sources.counts, 1))
+    effects = np.zeros((len(sources.counts), len(_EFFECT_SPREADS)))
+    effects[:, 0] = _medians(sources, errors)
+    noise = errors - sources.for_runs(effects[:, 0])
+    for _ in range(_REWEIGHTINGS):
+        scales = np.maximum(_MAD_TO_DEVIATION * _medians(sources, abs(noise)), _LEAST_NOISE)
+        run_weights = evidence * _student_weights(noise, sources.for_runs(scales))
+        effect_weights = _student_weights(effects, _EFFECT_SPREADS)
+        weighted = felt * run_weights[:, None]
+        precision = sources.sums(weighted[:, :, None] * felt[:, None, :])
+        precision += effect_weights[:, :, None] * np.eye(len(_EFFECT_SPREADS))
+        gains = np.einsum("rij,rj->ri", sources.for_runs(np.linalg.inv(precision)), weighted)
+        ridge = _Ridge(sources, felt, gains, run_weights, effect_weights)
+        noise, effects = ridge.split(errors)
+    return ridge
+
+
+def _medians(sources: _Sources, values: Array) -> Array:
+    return np.array([np.median(own) for own in np.split(values, sources.starts[1:])])
+
+
+def _student_weights(errors: Array, scales: Array) -> Array:
+    """The precision of the normal distribution that pulls as hard as Student's t at this error."""
+    return (_TAIL_DEGREES + 1) / (_TAIL_DEGREES * scales**2 + errors**2)
