@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from perfmodel.physics.speed.work import WORK
+from perfmodel.physics.speed.work import PLACES, WORK
 
 Array = NDArray[np.float64]
 
@@ -68,6 +68,8 @@ TIME_TERMS = (
 
 _BACKWARD_SHARE = 2 / 3
 _RACE_SHARPNESS = 4
+_LAYERS, _HEAD = slice(2), 2  # among the groups of operators: the layers, run and run again
+_OF_EACH_TOKEN = slice(3)  # among the groups of collectives
 _TINY = 1e-30
 _WORKING_SET = 4  # tensors of the hidden size that a run of element-wise kernels touches
 
@@ -96,9 +98,7 @@ def _activation_bandwidth(of: Columns) -> Array:
     return 1 / (hits / of["cached_bandwidth"] + (1 - hits) / of["bandwidth"])
 
 
-def _product_seconds(
-    group: str, flops: Array, bandwidth: Array, of: Columns, constants: Constants
-) -> Array:
+def _product_seconds(bandwidth: Array, of: Columns, constants: Constants) -> Array:
     """Arithmetic, idle multiprocessors at the end of each product, and moving the operands."""
     tokens, hopper = of["tokens"], of["throttles_like_hopper"] > 0
     blackwell = of["throttles_like_blackwell"] > 0
@@ -106,62 +106,40 @@ def _product_seconds(
     sustained = np.where(blackwell, constants["blackwell_sustained"], sustained)
     relieved = (hopper | blackwell) & (of["linear_flops"] > of["matrix_flops"])
     narrow_flops = of["linear_flops"] * np.where(relieved, constants["narrow_relief"], 1)
-    seconds = tokens * (of[f"{group}.flops"] / flops + of[f"{group}.narrow_flops"] / narrow_flops)
-    seconds /= constants["matrix_efficiency"] * sustained
-    depth = tokens * of[f"{group}.depth"] + of[f"{group}.fixed_depth"]
-    seconds += depth * of["idle_flops"] / of["linear_flops"] * constants["last_wave_exposed"]
-    operands = tokens * of[f"{group}.operands"] / bandwidth
-    operands += of[f"{group}.fixed_operands"] / of["bandwidth"]
+    flops, unaligned = of["matrix_flops"], of["unaligned_flops"] * np.sqrt(of["logits_at_once"])
+    head_flops = np.where(unaligned > 0, np.minimum(flops, unaligned), flops)
+    seconds = of["flops"] / np.array([flops, flops, head_flops]) + of["narrow_flops"] / narrow_flops
+    seconds *= tokens / (constants["matrix_efficiency"] * sustained)
+    depth = tokens * of["depth"] + of["fixed_depth"]
+    seconds += depth * (of["idle_flops"] / of["linear_flops"] * constants["last_wave_exposed"])
+    operands = tokens * of["operands"] / bandwidth + of["fixed_operands"] / of["bandwidth"]
     operands /= constants["memory_efficiency"]
     return seconds + _outlasts(operands, seconds, constants["roofline_sharpness"])
 
 
-def _attention_seconds(group: str, of: Columns, constants: Constants) -> Array:
-    flash = of[f"{group}.flash"] / of["flash_flops"]
+def _attention_seconds(of: Columns, constants: Constants) -> Array:
+    flash = of["flash"] / of["flash_flops"]
     masked = np.maximum(
-        of[f"{group}.masked"] / of["masked_flops"],
-        of[f"{group}.masked_as_flash"] / of["flash_flops"],
+        of["masked"] / of["masked_flops"], of["masked_as_flash"] / of["flash_flops"]
     )
-    written = of[f"{group}.eager"] / of["matrix_flops"] + of[f"{group}.math"] / of["fp32_flops"]
-    own = of[f"{group}.product_bytes"] / of["bandwidth"]
+    written = of["eager"] / of["matrix_flops"] + of["math"] / of["fp32_flops"]
+    own = of["product_bytes"] / of["bandwidth"]
     written = np.hypot(written, own) - own  # thin products do their sums while they wait to write
-    return of["tokens"] * (flash + masked + written) / constants["attention_efficiency"]
+    return (flash + masked + written) * (of["tokens"] / constants["attention_efficiency"])
 
 
-def _stream_seconds(
-    group: str, more: Array | float, bandwidth: Array, of: Columns, constants: Constants
-) -> Array:
-    """Memory-bound kernels, with `more` bytes that no cache holds."""
-    seconds = of["tokens"] * of[f"{group}.streamed"] / bandwidth
-    looped = of["tokens"] * of["length"] * of[f"{group}.streamed_by_length"]
-    seconds += (of[f"{group}.fixed_streamed"] + looped + more) / of["bandwidth"]
-    unpacking = of[f"{group}.dequantised"] / of["bandwidth"] / constants["dequantise_efficiency"]
+def _stream_seconds(bandwidth: Array, of: Columns, constants: Constants) -> Array:
+    """Memory-bound kernels."""
+    tokens = of["tokens"]
+    uncached = of["fixed_streamed"] + tokens * of["length"] * of["streamed_by_length"]
+    uncached[_LAYERS] += tokens * of["score_bytes"]
+    uncached[0] += of["copied"]
+    seconds = tokens * of["streamed"] / bandwidth + uncached / of["bandwidth"]
+    unpacking = of["dequantised"] / (of["bandwidth"] * constants["dequantise_efficiency"])
     return seconds / constants["memory_efficiency"] + unpacking
 
 
-def _kernel_seconds(of: Columns, constants: Constants) -> Array:
-    """Of one micro-batch: [products, attention or memory-bound; layers, redone or head; job]."""
-    flops, near, far = of["matrix_flops"], _activation_bandwidth(of), of["bandwidth"]
-    unaligned = of["unaligned_flops"] * np.sqrt(of["logits_at_once"])
-    head_flops = np.where(unaligned > 0, np.minimum(flops, unaligned), flops)
-    scores = [of["tokens"] * of[f"{group}.score_bytes"] for group in ("layers", "redone")]
-    products = (
-        _product_seconds("layers", flops, near, of, constants),
-        _product_seconds("redone", flops, near, of, constants),
-        _product_seconds("head", head_flops, far, of, constants),
-    )
-    attention = [_attention_seconds(group, of, constants) for group in ("layers", "redone")]
-    moving = (
-        _stream_seconds("layers", scores[0] + of["copied"], near, of, constants),
-        _stream_seconds("redone", scores[1], near, of, constants),
-        _stream_seconds("head", 0.0, far, of, constants),
-    )
-    return np.array([products, [*attention, np.zeros_like(flops)], moving])
-
-
-def _traffic_seconds(
-    groups: str, times: Array | float, of: Columns, constants: Constants
-) -> list[Array]:
+def _traffic_seconds(of: Columns, constants: Constants) -> Array:
     """The link and the network carry a collective side by side, so the slower sets its time.
     GPUs on PCIe share switches and root ports, and slow each other."""
     crowd = np.maximum(of["gpus_per_node"] / 2, 1) ** constants["pcie_crowding"]
@@ -169,12 +147,9 @@ def _traffic_seconds(
     pcie *= np.where(of["through_host"] > 0, constants["through_host_efficiency"], 1)
     link = of["link_bandwidth"] * np.where(of["pcie"] > 0, pcie, constants["nvlink_efficiency"])
     network = of["network_bandwidth"] * constants["network_efficiency"]
-    seconds = []
-    for group in groups.split():
-        spanning = np.maximum(of[f"{group}.link"] / link, of[f"{group}.network"] / network)
-        latency = of[f"{group}.latency"] * constants["latency_scale"]
-        seconds.append(times * (of[f"{group}.inside"] / link + spanning) + latency)
-    return seconds
+    seconds = of["inside"] / link + np.maximum(of["link"] / link, of["network"] / network)
+    seconds[_OF_EACH_TOKEN] *= of["tokens"]
+    return seconds + of["latency"] * constants["latency_scale"]
 
 
 def _host_wait(host: Array, busy: Array, of: Columns, constants: Constants) -> Array:
@@ -196,19 +171,22 @@ def step_terms(work: Array, constants: Constants) -> Array:
     rows = np.ascontiguousarray(np.asarray(work, dtype=np.float64).reshape(-1, len(WORK)).T)
     if not rows.size:
         return np.zeros((0, len(TIME_TERMS)))
-    of = dict(zip(WORK, rows, strict=True))
-    products, attention, moving = _kernel_seconds(of, constants)
-    tensor, context, expert = _traffic_seconds("tensor context expert", of["tokens"], of, constants)
-    sends, each, last, after = _traffic_seconds("pipeline each last after", 1.0, of, constants)
+    of = {kind: rows[place] for kind, place in PLACES.items()}
+    near = _activation_bandwidth(of)
+    bandwidth = np.array([near, near, of["bandwidth"]])  # no cache holds the logits
+    products = _product_seconds(bandwidth, of, constants)
+    moving = _stream_seconds(bandwidth, of, constants)
+    attention = _attention_seconds(of, constants)
+    tensor, context, expert, each, last, after, sends = _traffic_seconds(of, constants)
 
     # One micro-batch through the whole depth of the model.
-    layers, redone, head = products + attention + moving
+    layers, redone = products[_LAYERS] + attention + moving[_LAYERS]
+    head = products[_HEAD] + moving[_HEAD]
     tensor = tensor * np.where(of["tp_overlap"] > 0, constants["tp_overlap_exposed"], 1)
     context = _exposed(context, attention[0] + attention[1], of["ring_attention"], constants)
     expert = _exposed(expert, layers, of["expert_overlap"], constants)
     depth = layers + redone + tensor + context + expert
-    calls = of["layers.calls"] + of["redone.calls"] + of["head.calls"]
-    calls = calls + of["length"] * (of["layers.calls_by_length"] + of["redone.calls_by_length"])
+    calls = (of["calls"] + of["length"] * of["calls_by_length"]).sum(axis=0)
     host = (
         calls * of["call_share"] * constants["call_s"] + of["hook_calls"] * constants["hook_call_s"]
     )
@@ -226,9 +204,9 @@ def step_terms(work: Array, constants: Constants) -> Array:
     update += _host_wait(of["optimizer_calls"] * constants["call_s"], update, of, constants)
     lag = of["uneven_lengths"] + constants["jitter"] * np.log2(of["gpus"])
     terms = (
-        (products[0] + products[2]) * turns,
+        (products[0] + products[_HEAD]) * turns,
         attention[0] * turns,
-        (moving[0] + moving[2]) * turns,
+        (moving[0] + moving[_HEAD]) * turns,
         redone * turns,
         wait * turns + constants["step_s"],
         update,

@@ -70,12 +70,25 @@ def _columns(groups: str, kinds: tuple[str, ...]) -> list[str]:
 WORK = (
     *Rates._fields,
     *_columns("layers redone head", Work.__struct_fields__),
-    *_columns("tensor context expert each last after", Traffic._fields),
     *_OfLayout._fields,
+    *_columns("tensor context expert each last after pipeline", Traffic._fields),
     *_columns("layers redone", ScoreWork._fields),
-    *_columns("pipeline", Traffic._fields),
     *_OfBatch._fields,
 )
+
+
+def _places() -> dict[str, int | slice]:
+    found: dict[str, list[int]] = {}
+    for index, name in enumerate(WORK):
+        found.setdefault(name.rpartition(".")[2], []).append(index)
+    return {
+        kind: slice(first, others[-1] + 1, others[0] - first) if others else first
+        for kind, (first, *others) in found.items()
+    }
+
+
+# Where each kind of column is: `flops` gives those of the layers, their recomputation and the head.
+PLACES = _places()
 
 
 class _Layout(NamedTuple):
@@ -94,8 +107,8 @@ def work_of(job: Job) -> tuple[float, ...]:
     tokens = samples * length / job.parallel.cp
     return (
         *columns,
-        *compute.scores_at(tally.scores, length, document, choices.cpu),
         *communication.pipeline_traffic(job, choices, fabric, tokens),
+        *compute.scores_at(tally.scores, length, document, choices.cpu),
         *_OfBatch(
             tokens=tokens,
             length=length,
@@ -163,7 +176,7 @@ def _layout(job: Job, batch: Batch) -> _Layout:
         expert_overlap=parallel.schedule == "dualpipe" and parallel.pp > 1,
         cpu=choices.cpu,
     )
-    parts = (rates_on(job, gpu), *map(astuple, tally[:3]), *traffic, single)
+    parts = (rates_on(job, gpu), *map(astuple, tally[:3]), single, *traffic)
     return _Layout(choices, fabric, held, tally, sum(parts, ()))
 
 
