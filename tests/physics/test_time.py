@@ -131,7 +131,8 @@ def test_every_gpu_reaches_a_believable_share_of_its_peak(gpu):
         ({"gpu": "T4", "precision": "fp16"}, {"precision": "bf16"}, 2, 8),
         (MEGATRON | {"gpu": "H100"}, {"precision": "fp8"}, 0.6, 0.85),
         (MEGATRON | {"gpu": "B200", "precision": "fp8"}, {"precision": "fp4"}, 0.7, 0.95),
-        ({"gpu": "H100", "seq_len": 32768}, {"attention": "flash", "flash_version": 3}, 0.7, 0.9),
+        ({"gpu": "H100", "seq_len": 32768, "attention": "flash"}, {"flash_version": 3}, 0.7, 0.9),
+        ({"gpu": "H100", "seq_len": 32768, "attention": "flash"}, {"attention": "sdpa"}, 0.7, 0.9),
         ({"seq_len": 8192}, {"attention": "eager"}, 1.5, 4),
         ({"seq_len": 32768, "attention": "flash"}, {"document_len": 1000}, 0.5, 0.75),
         ({"attention": "flash", "grad_accum": 16}, {"mean_seq_len": 512}, 0.25, 0.4),
@@ -291,3 +292,96 @@ def test_fsdp_offloads_weights_and_optimizer_together():
 def test_an_image_model_trains_hundreds_of_images_a_second_on_an_rtx_3090(model):
     fields = {"hardware.gpu": "RTX 3090", "training.micro_batch": 128, "training.precision": "fp16"}
     assert 200 < 128 / step(resolve({"model": model, **fields})) < 600
+
+
+def cost_of(constant, without, **fields):
+    """The step over what it would be with that constant at a value that costs nothing."""
+    job = job_with(**fields)
+    return step(job) / step(job, DEFAULT_CONSTANTS | {constant: without})
+
+
+def test_faster_memory_does_less_for_eager_scores_than_for_other_streams():
+    def gain(attention):
+        fields = {"model": "qwen2.5-0.5b", "gpu": "H200", "seq_len": 8192, "attention": attention}
+        slow, fast = (term(TIME_TERMS[2], **fields, bandwidth_gbs=gbs) for gbs in (2400, 4800))
+        return slow / fast
+
+    assert 1 < gain("eager") < 1.6 < gain("flash")
+    assert cost_of("score_visits_per_s", math.inf, attention="eager", precision="fp32") == 1
+
+
+def test_faster_multiprocessors_idle_through_a_larger_tile():
+    def tile(gpu):
+        work = dict(zip(WORK, work_of(job_with(gpu=gpu)), strict=True))
+        return work["idle_flops"] / work["multiprocessors"]
+
+    assert [tile(gpu) for gpu in ("RTX 4090", "A100-80GB", "H100")] == pytest.approx(
+        [128 * 64, 128 * 128, 128 * 256]
+    )
+
+
+def test_a_product_bound_by_its_operands_reads_fewer_bytes_in_fp8():
+    starved = {"framework": "megatron", "gpu": "H100", "bandwidth_gbs": 10, "seq_len": 64}
+    ratio = term(TIME_TERMS[0], **starved, precision="fp8") / term(TIME_TERMS[0], **starved)
+    assert 0.65 < ratio < 0.75
+
+
+def test_traffic_that_waits_for_the_network_takes_less_from_the_kernels():
+    def exposed_share(**fields):
+        fields |= {"zero": 3, "micro_batch": 32, "engine": "fsdp2"}
+        hidden, whole = (term(TIME_TERMS[6], **fields, overlap=on) for on in (True, False))
+        return hidden / whole
+
+    assert exposed_share(gpus=16, network_gbps=200) < exposed_share(gpus=8) / 2
+
+
+def test_accumulation_averages_jitter_out_unless_ranks_meet_in_every_layer():
+    def kept(zero):
+        once, often = (cost_of("jitter", 0, gpus=64, zero=zero, grad_accum=n) for n in (1, 64))
+        return (often - 1) / (once - 1)
+
+    assert kept(0) < 0.25 < 0.9 < kept(3)
+
+
+def test_uneven_lengths_cost_little_while_the_host_sets_the_pace():
+    def late_share(model):
+        job = job_with(model, gpus=8, gpu="H100", micro_batch=1, seq_len=4096, mean_seq_len=1024)
+        terms = terms_of(job, DEFAULT_CONSTANTS | {"jitter": 0})
+        return terms["waiting for other GPUs"] / sum(terms[name] for name in TIME_TERMS[:5])
+
+    assert late_share("smollm2-135m") < 0.02 < 0.5 < late_share("llama-3.1-70b")
+
+
+def test_fsdp1_pays_the_host_for_each_adapter_that_it_wraps():
+    small = {"gpus": 8, "zero": 3, "engine": "fsdp1", "seq_len": 64, "precision": "bf16-pure"}
+    whole, wrapped = (cost_of("fsdp_unit_s", 0, **small, method=way) for way in ("full", "lora"))
+    assert 1 < whole < wrapped
+
+
+EXPERTS = MEGATRON | {"model": "qwen3-30b-a3b", "gpu": "H100", "gpus": 8}
+
+
+def test_only_grouped_experts_run_below_the_dense_rate():
+    assert cost_of("grouped_efficiency", 1, **EXPERTS) > 1.01
+    assert cost_of("grouped_efficiency", 1, **EXPERTS, grouped_experts=False) == 1
+
+
+def test_each_expert_pads_its_rows_to_a_tile():
+    def padding(**fields):
+        return work_of(job_with(**EXPERTS | fields))[WORK.index("padding_tokens")]
+
+    assert padding(ep=1) == 128 * 64 / 8  # experts, half a tile, and rows for each token
+    assert padding(ep=8) == padding(ep=1) / 8
+    assert padding(model="llama-3.1-8b") == 0
+
+
+def test_uneven_routing_costs_more_the_fewer_experts_a_rank_holds():
+    rack = EXPERTS | {"gpu": "GB200", "gpus": 64}
+    one, few, many = (cost_of("expert_spread", 0, **rack, ep=ep) for ep in (1, 4, 64))
+    assert 1 == one < few < many
+
+
+def test_reading_the_token_counts_keeps_the_host_from_running_ahead():
+    assert cost_of("sync_exposed", 0, **EXPERTS, ep=1) == 1
+    graphed = cost_of("sync_exposed", 0, **EXPERTS, ep=8, cuda_graphs=True)
+    assert 1 < graphed < 1.03 < cost_of("sync_exposed", 0, **EXPERTS, ep=8)

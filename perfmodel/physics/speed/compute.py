@@ -37,6 +37,7 @@ class Tally(NamedTuple):
     layers: Work
     redone: Work
     head: Work
+    routed_share: float  # of the layers' FLOPs
     scores: tuple[Attending, ...]
     sent: dict[str, Sent]  # by the kind of collective
 
@@ -44,8 +45,8 @@ class Tally(NamedTuple):
 @lru_cache(maxsize=4096)
 def tally_of(model: Model, choices: Choices, recompute: Recompute) -> Tally:
     stacks, forwards = stacks_of(model, choices), choices.forward_passes
-    tally = Tally(Work(), Work(), Work(), (), {})
-    scores = []
+    tally = Tally(Work(), Work(), Work(), 0.0, (), {})
+    scores, routed = [], 0.0
     for work, operators in ((tally.layers, stacks.entry), (tally.head, stacks.exit)):
         for operator in operators:
             work.add(operator.forward_work, forwards)
@@ -60,6 +61,9 @@ def tally_of(model: Model, choices: Choices, recompute: Recompute) -> Tally:
         if recomputed:
             tally.redone.add(_rerun(layer, recompute), recomputed, layer.tokens)
         for operator in layer.operators:
+            if operator.routed:
+                routed += count * forwards * layer.tokens * _flops(operator.forward_work)
+                routed += count * layer.backward * layer.tokens * _flops(operator.backward_work)
             if operator.scores or operator.collectives:
                 products, rest = recompute.shares(operator)
                 passes = count * forwards + recomputed * rest, count * layer.backward
@@ -67,7 +71,8 @@ def tally_of(model: Model, choices: Choices, recompute: Recompute) -> Tally:
             if own := operator.scores:
                 own = own._replace(heads=own.heads * layer.tokens, keys=own.keys * layer.keys)
                 scores.append(Attending(own, count * forwards, passes[1], recomputed * products))
-    return tally._replace(scores=tuple(scores))
+    share = routed / _flops(tally.layers) if routed else 0.0
+    return tally._replace(routed_share=share, scores=tuple(scores))
 
 
 @lru_cache(maxsize=4096)
@@ -106,6 +111,10 @@ def _useful(model: Model, choices: Choices) -> tuple[float, tuple[Attending, ...
         for op in operators
     )
     return flops, tally_of(model, whole, Recompute(0.0)).scores
+
+
+def _flops(work: Work) -> float:
+    return work.flops + work.narrow_flops
 
 
 def _add_sent(

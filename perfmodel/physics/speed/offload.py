@@ -1,6 +1,6 @@
 """Copies to and from the host's memory, and the update that runs there (Ren et al. 2021).
 
-The rates are estimates, and none is fitted: no run in the corpus offloads.
+The rates are estimates, and none is fitted: no timed run is bound by them.
 """
 
 from perfmodel.physics.choices import FP32, Choices

@@ -17,8 +17,10 @@ _UNTHROTTLED = 0.9  # a GPU whose best product reaches this share of the peak ha
 _BEST_TF32, _BEST_FP8, _BEST_FP4 = 0.9, 0.92, 0.7
 
 # One tile of the result keeps a multiprocessor busy; on average half of them idle in the last wave.
-_IDLE_FLOPS_PER_SM = 128 * 128
-_IDLE_FP32_FLOPS_PER_SM = 64 * 64  # the slower vector units are kept busy by a smaller tile
+# Faster units need a larger tile to keep them fed: 128 x 128 on an A100, 128 x 256 from Hopper on.
+_SMALLEST_TILE, _LARGEST_TILE = 128 * 64, 128 * 256
+_TILE_PER_TFLOPS = 128 * 128 / (312 / 108)  # of one multiprocessor
+_FP32_TILE = 64 * 64
 _CACHED_BYTES_PER_SM = 25 * GIGA
 # An estimate: a product that loads one element at a time is bound by its loads, on any generation.
 _UNALIGNED_FLOPS_PER_SM = 1.1 * TERA
@@ -41,6 +43,7 @@ class Rates(NamedTuple):
     masked_flops: float
     bandwidth: float
     cached_bandwidth: float
+    multiprocessors: int
     cache_size: float  # bytes of L2
     idle_flops: float  # lost in the last wave of a product, for each unit of its inner dimension
     throttles_like_hopper: bool  # a long run heats it until it falls well below its best burst
@@ -76,7 +79,7 @@ def rates_of(gpu: Gpu, precision: Precision, tf32: bool, flash_version: int) -> 
         flash_flops = masked_flops = min(units * reached, matrix_flops)
 
     throttles = gpu.throttles if wide[1] < _UNTHROTTLED else "none"
-    idle = _IDLE_FP32_FLOPS_PER_SM if wide is fp32 else _IDLE_FLOPS_PER_SM
+    tile = _FP32_TILE if wide is fp32 else _tile(gpu)
     return Rates(
         peak_flops=linear[0] * TERA,
         matrix_flops=matrix_flops,
@@ -87,8 +90,9 @@ def rates_of(gpu: Gpu, precision: Precision, tf32: bool, flash_version: int) -> 
         masked_flops=masked_flops,
         bandwidth=gpu.bandwidth_gbs * GIGA,
         cached_bandwidth=max(_CACHED_BYTES_PER_SM * gpu.multiprocessors, gpu.bandwidth_gbs * GIGA),
+        multiprocessors=gpu.multiprocessors,
         cache_size=gpu.cache_mb * MEGA,
-        idle_flops=0.0 if cpu else idle * gpu.multiprocessors,
+        idle_flops=0.0 if cpu else tile * gpu.multiprocessors,
         throttles_like_hopper=throttles == "hopper",
         throttles_like_blackwell=throttles == "blackwell",
         link_bandwidth=gpu.link_gbs * GIGA,
@@ -96,3 +100,8 @@ def rates_of(gpu: Gpu, precision: Precision, tf32: bool, flash_version: int) -> 
         pcie=gpu.interconnect == "pcie" and not cpu,
         through_host=not gpu.peer_access,
     )
+
+
+def _tile(gpu: Gpu) -> float:
+    fed = _TILE_PER_TFLOPS * gpu.tflops / gpu.multiprocessors
+    return min(max(fed, _SMALLEST_TILE), _LARGEST_TILE)

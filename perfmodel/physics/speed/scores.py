@@ -24,6 +24,7 @@ class ScoreWork(NamedTuple):
     math: float = 0.0
     product_bytes: float = 0.0
     score_bytes: float = 0.0
+    score_visits: float = 0.0  # the same reads and writes, counted in scores
 
 
 def useful_flops(scores: Scores, length: float, document: float) -> float:
@@ -44,11 +45,12 @@ def score_work(
     every = _flops_per_key(scores) * keys
     if scores.kernel in ("eager", "math"):
         passes, size = forward + PLAIN_BACKWARD * backward, scores.heads * keys * scores.size
+        visits = forward * scores.passes.forward + backward * scores.passes.backward
         return ScoreWork(
             **{scores.kernel: every * passes},
             product_bytes=size * _PRODUCT_PASSES * passes,
-            score_bytes=size
-            * (forward * scores.passes.forward + backward * scores.passes.backward),
+            score_bytes=size * visits,
+            score_visits=scores.heads * keys * visits,
         )
     width = min(scores.key_width, _FLASH_FULL_WIDTH)
     softmax = (1 + _FLASH_SOFTMAX_WIDTH / width) / (1 + _FLASH_SOFTMAX_WIDTH / _FLASH_FULL_WIDTH)

@@ -28,12 +28,14 @@ PRIORS = {
     "attention_efficiency": Prior(0.95, 0.15, 1.3),
     "memory_efficiency": Prior(0.80, 0.20, 1.0),
     "dequantise_efficiency": Prior(0.80, 0.40),
+    "score_visits_per_s": Prior(10e9, 0.50),  # of one multiprocessor, when it casts them
     # How much of these two a product cannot hide behind its arithmetic.
     "roofline_sharpness": Prior(1.5, 0.25),
     "last_wave_exposed": Prior(0.70, 0.50),
     # The host.
     "call_s": Prior(10e-6, 0.30),
     "hook_call_s": Prior(10e-6, 0.50),
+    "fsdp_unit_s": Prior(0.7e-3, 0.50),  # FSDP1 gathers and frees one wrapped module
     "race_sharpness": Prior(6.0, 0.30),  # the higher, the better host and GPU run side by side
     "step_s": Prior(3e-3, 0.50),
     # Shares of a link's nominal bandwidth.
@@ -46,7 +48,12 @@ PRIORS = {
     # Overlapped traffic still takes multiprocessors and memory bandwidth from the kernels.
     "overlap_exposed": Prior(0.20, 0.50, 1.0),
     "tp_overlap_exposed": Prior(0.40, 0.40, 1.0),
+    "network_steals": Prior(0.30, 0.70, 1.0),  # of that share, while it waits for the network
     "jitter": Prior(0.01, 0.50),  # share of a step lost for each doubling of the GPUs
+    # Experts.
+    "grouped_efficiency": Prior(0.85, 0.15, 1.0),  # of a dense product's rate
+    "expert_spread": Prior(0.30, 0.70),  # an expert's load: the standard deviation over the mean
+    "sync_exposed": Prior(0.50, 0.40, 1.0),  # of the host's work; the forward pass has half of it
 }
 DEFAULT_CONSTANTS = {name: prior.value for name, prior in PRIORS.items()}
 
@@ -86,9 +93,8 @@ def _outlasts(beside: Array, busy: Array, sharpness: float = _RACE_SHARPNESS) ->
     return prolonged
 
 
-def _exposed(traffic: Array, busy: Array, overlap: Array, constants: Constants) -> Array:
+def _exposed(traffic: Array, stolen: Array, busy: Array, overlap: Array) -> Array:
     """What the step sees of traffic that may run beside `busy` seconds of kernels."""
-    stolen = constants["overlap_exposed"] * traffic
     return np.where(overlap > 0, stolen + _outlasts(traffic - stolen, busy), traffic)
 
 
@@ -108,12 +114,17 @@ def _product_seconds(bandwidth: Array, of: Columns, constants: Constants) -> Arr
     narrow_flops = of["linear_flops"] * np.where(relieved, constants["narrow_relief"], 1)
     flops, unaligned = of["matrix_flops"], of["unaligned_flops"] * np.sqrt(of["logits_at_once"])
     head_flops = np.where(unaligned > 0, np.minimum(flops, unaligned), flops)
-    seconds = of["flops"] / np.array([flops, flops, head_flops]) + of["narrow_flops"] / narrow_flops
+    seconds: Array = of["flops"] / np.array([flops, flops, head_flops])
+    seconds += of["narrow_flops"] / narrow_flops
     seconds *= tokens / (constants["matrix_efficiency"] * sustained)
+    grouping = np.where(of["grouped"] > 0, constants["grouped_efficiency"], 1)
+    slowdown = (1 + of["padding_tokens"] / tokens) / grouping
+    seconds[_LAYERS] *= 1 + of["routed_share"] * (slowdown - 1)
     depth = tokens * of["depth"] + of["fixed_depth"]
     seconds += depth * (of["idle_flops"] / of["linear_flops"] * constants["last_wave_exposed"])
     operands = tokens * of["operands"] / bandwidth + of["fixed_operands"] / of["bandwidth"]
     operands /= constants["memory_efficiency"]
+    operands[_LAYERS] *= of["operand_share"]
     return seconds + _outlasts(operands, seconds, constants["roofline_sharpness"])
 
 
@@ -129,32 +140,62 @@ def _attention_seconds(of: Columns, constants: Constants) -> Array:
 
 
 def _stream_seconds(bandwidth: Array, of: Columns, constants: Constants) -> Array:
-    """Memory-bound kernels."""
-    tokens = of["tokens"]
+    """Memory-bound kernels. Those that cast written-out scores go an element at a
+    time, so on fast memory the multiprocessors hold them back."""
+    tokens, efficiency = of["tokens"], constants["memory_efficiency"]
     uncached = of["fixed_streamed"] + tokens * of["length"] * of["streamed_by_length"]
-    uncached[_LAYERS] += tokens * of["score_bytes"]
     uncached[0] += of["copied"]
-    seconds = tokens * of["streamed"] / bandwidth + uncached / of["bandwidth"]
-    unpacking = of["dequantised"] / (of["bandwidth"] * constants["dequantise_efficiency"])
-    return seconds / constants["memory_efficiency"] + unpacking
+    seconds: Array = tokens * of["streamed"] / bandwidth + uncached / of["bandwidth"]
+    seconds /= efficiency
+    seconds[_LAYERS] += tokens * np.hypot(
+        of["score_bytes"] / (of["bandwidth"] * efficiency),
+        of["score_visits"]
+        * of["casts_scores"]
+        / (of["multiprocessors"] * constants["score_visits_per_s"]),
+    )
+    return seconds + of["dequantised"] / (of["bandwidth"] * constants["dequantise_efficiency"])
 
 
-def _traffic_seconds(of: Columns, constants: Constants) -> Array:
-    """The link and the network carry a collective side by side, so the slower sets its time.
-    GPUs on PCIe share switches and root ports, and slow each other."""
+def _traffic_seconds(of: Columns, constants: Constants) -> tuple[Array, Array]:
+    """Each group of collectives, and what it takes from kernels that run beside it.
+
+    The link and the network carry a collective side by side, so the slower sets its time. GPUs on
+    PCIe share switches and root ports, and slow each other.
+    """
     crowd = np.maximum(of["gpus_per_node"] / 2, 1) ** constants["pcie_crowding"]
     pcie = constants["pcie_efficiency"] / crowd
     pcie *= np.where(of["through_host"] > 0, constants["through_host_efficiency"], 1)
     link = of["link_bandwidth"] * np.where(of["pcie"] > 0, pcie, constants["nvlink_efficiency"])
     network = of["network_bandwidth"] * constants["network_efficiency"]
-    seconds = of["inside"] / link + np.maximum(of["link"] / link, of["network"] / network)
-    seconds[_OF_EACH_TOKEN] *= of["tokens"]
-    return seconds + of["latency"] * constants["latency_scale"]
+    copying = (of["inside"] + of["link"]) / link
+    waiting = np.maximum(of["network"] / network - of["link"] / link, 0)
+    copying[_OF_EACH_TOKEN] *= of["tokens"]
+    waiting[_OF_EACH_TOKEN] *= of["tokens"]
+    waiting += of["latency"] * constants["latency_scale"]
+    stolen = constants["overlap_exposed"] * (copying + constants["network_steals"] * waiting)
+    return copying + waiting, stolen
+
+
+def _host_seconds(of: Columns, constants: Constants) -> Array:
+    """To queue one micro-batch's kernels."""
+    calls = (of["calls"] + of["length"] * of["calls_by_length"]).sum(axis=0)
+    seconds: Array = calls * of["call_share"] * constants["call_s"]
+    seconds += of["hook_calls"] * constants["hook_call_s"]
+    return seconds + of["fsdp_units"] * constants["fsdp_unit_s"]
 
 
 def _host_wait(host: Array, busy: Array, of: Columns, constants: Constants) -> Array:
     """A GPU runs while the host queues the next kernel. A CPU does both in turn."""
     return np.where(of["cpu"] > 0, host, _outlasts(host, busy, constants["race_sharpness"]))
+
+
+def _waits(busy: Array, of: Columns, constants: Constants) -> tuple[Array, Array]:
+    """Of a micro-batch: for the host, and for the rank with the longest samples. Those take its GPU
+    longer, but not its host."""
+    host, longer = _host_seconds(of, constants), busy * of["uneven_lengths"]
+    waits = _host_wait(host, np.array([busy, busy + longer]), of, constants)
+    usual, with_longest = waits + of["syncs"] * constants["sync_exposed"] * (host - waits)
+    return usual, longer + with_longest - usual
 
 
 def _bubble(depth: Array, head: Array, of: Columns) -> Array:
@@ -177,32 +218,33 @@ def step_terms(work: Array, constants: Constants) -> Array:
     products = _product_seconds(bandwidth, of, constants)
     moving = _stream_seconds(bandwidth, of, constants)
     attention = _attention_seconds(of, constants)
-    tensor, context, expert, each, last, after, sends = _traffic_seconds(of, constants)
+    traffic, stolen = _traffic_seconds(of, constants)
+    tensor, context, expert, each, last, after, sends = traffic
+    _, by_context, by_expert, by_each, by_last, _, _ = stolen
 
     # One micro-batch through the whole depth of the model.
     layers, redone = products[_LAYERS] + attention + moving[_LAYERS]
     head = products[_HEAD] + moving[_HEAD]
     tensor = tensor * np.where(of["tp_overlap"] > 0, constants["tp_overlap_exposed"], 1)
-    context = _exposed(context, attention[0] + attention[1], of["ring_attention"], constants)
-    expert = _exposed(expert, layers, of["expert_overlap"], constants)
+    context = _exposed(context, by_context, attention[0] + attention[1], of["ring_attention"])
+    expert = _exposed(expert, by_expert, layers, of["expert_overlap"])
+    routed = of["routed_share"] * (products[0] + products[1])
+    expert += routed * of["busiest_rank"] * constants["expert_spread"]  # all wait for it
     depth = layers + redone + tensor + context + expert
-    calls = (of["calls"] + of["length"] * of["calls_by_length"]).sum(axis=0)
-    host = (
-        calls * of["call_share"] * constants["call_s"] + of["hook_calls"] * constants["hook_call_s"]
-    )
     # In a pipeline the head keeps only the last stage busy, and the others still wait.
-    wait = _host_wait(host, depth + head * (of["stages"] == 1), of, constants)
+    busy = depth + head * (of["stages"] == 1)
+    wait, late = _waits(busy, of, constants)
     depth += wait
 
     # One step on the mean stage.
     stage, turns = (depth + head) / of["stages"], of["micro_batches"] / of["stages"]
-    data = of["micro_batches"] * _exposed(each, stage, of["overlap"], constants)
+    data = of["micro_batches"] * _exposed(each, by_each, stage, of["overlap"])
     room = np.maximum(stage - each, 0) * _BACKWARD_SHARE
-    data += _exposed(last, room, of["overlap"], constants) + after
+    data += _exposed(last, by_last, room, of["overlap"]) + after
     update = of["optimizer_bytes"] / of["bandwidth"] / constants["memory_efficiency"]
     update += of["optimizer_flops"] / of["matrix_flops"] / constants["matrix_efficiency"]
     update += _host_wait(of["optimizer_calls"] * constants["call_s"], update, of, constants)
-    lag = of["uneven_lengths"] + constants["jitter"] * np.log2(of["gpus"])
+    jitter = (depth + head) * constants["jitter"] * of["doublings"]
     terms = (
         (products[0] + products[_HEAD]) * turns,
         attention[0] * turns,
@@ -215,7 +257,7 @@ def step_terms(work: Array, constants: Constants) -> Array:
         context * turns,
         expert * turns,
         _bubble(depth, head, of) + sends,
-        stage * of["micro_batches"] * lag,
+        (jitter + late) * turns,
         of["offload_s"],
     )
     seconds: Array = np.maximum(np.stack(terms, axis=1), 0)

@@ -25,8 +25,8 @@ _DOUBLE_NORM_PASSES = 4  # DeepSpeed takes the gradients' norm in fp64
 # DeepSpeed copy each tensor out of the gathered buffer; DeepSpeed also buckets and divides.
 _SHARD_COPIES = {"fsdp1": (0, 4), "fsdp2": (2, 3), "deepspeed": (2, 6)}
 
-# Host calls for each pass: FSDP's hooks are per layer, and DeepSpeed's per parameter tensor.
-_FSDP_UNIT_CALLS = {"fsdp1": 100, "fsdp2": 50}
+_FSDP_UNIT_COSTS = {"fsdp1": 1.0, "fsdp2": 0.5}
+# Host calls for each pass.
 _FSDP_TENSOR_CALLS = {"fsdp1": 2, "fsdp2": 10}  # a view and an attribute, or a DTensor
 _ZERO3_TENSOR_CALLS = 35
 _GRADIENT_HOOK_CALLS = 10
@@ -99,10 +99,20 @@ def hook_calls(job: Job, choices: Choices, held: Held) -> float:
         return calls + gathers + _GRADIENT_HOOK_CALLS * whole.learned_tensors
     if replicas_of(job) == 1 or choices.habits.static_graph:
         return calls
-    unit, tensor = (each.get(parallel.engine, 0) for each in (_FSDP_UNIT_CALLS, _FSDP_TENSOR_CALLS))
+    tensor = _FSDP_TENSOR_CALLS.get(parallel.engine, 0)
+    return calls + whole.tensors * tensor * (choices.forward_passes + 1)
+
+
+def fsdp_units(job: Job, choices: Choices, held: Held) -> float:
+    """Passes through a wrapped module in a micro-batch on one stage, weighted by their cost."""
+    if job.parallel.zero < 2 or replicas_of(job) == 1 or choices.habits.static_graph:
+        return 0.0
+    passes = choices.forward_passes + 1
+    units = held.layers * passes
     # A layer's unit is outside its checkpoint, so only the adapters' units are run again.
-    outside = (held.layers * unit + whole.tensors * tensor) * (choices.forward_passes + 1)
-    return calls + outside + whole.learned_tensors * _wraps_adapters(job, choices) * unit * passes
+    if _wraps_adapters(job, choices):
+        units += held.whole.learned_tensors * (passes + recompute_of(job).of_streams)
+    return units * _FSDP_UNIT_COSTS.get(job.parallel.engine, 0.0)
 
 
 def copied_bytes(job: Job, choices: Choices, held: Held) -> float:

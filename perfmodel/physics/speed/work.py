@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import astuple
 
-from perfmodel.physics.choices import Batch, Choices, at_any_size, batch_of, choices_of
+from perfmodel.physics.choices import FP32, Batch, Choices, at_any_size, batch_of, choices_of
 from perfmodel.physics.operators.operator import Work
 from perfmodel.physics.recompute import recompute_of
 from perfmodel.physics.speed import communication, compute, update
@@ -15,6 +15,7 @@ from perfmodel.physics.speed.held import Held, held_of
 from perfmodel.physics.speed.links import Fabric, Traffic, fabric_of
 from perfmodel.physics.speed.offload import offload_seconds
 from perfmodel.physics.speed.rates import Rates, rates_of
+from perfmodel.physics.speed.routing import Routing, routing_of
 from perfmodel.physics.speed.scores import ScoreWork
 from perfmodel.physics.stages import stage_layers
 from perfmodel.spec.gpu import Gpu
@@ -26,6 +27,7 @@ from perfmodel.spec.settled import settled_of
 _BUBBLES = {"zero-bubble": 1 / 3, "dualpipe": 1 / 3}
 _LENGTH_SPREAD = 0.5  # of unpacked samples: the standard deviation over the mean
 _ALIGNED_BYTES = 16  # cuBLAS's fast kernels load so many at a time
+_READ_OPERANDS = 2 / 3  # a product reads two matrices, and writes one in 16 bits
 _COMPILED_CALLS = 0.4
 _GRAPH_CALLS = 0.1  # CUDA graphs, and a static graph
 
@@ -35,9 +37,12 @@ class _OfLayout(NamedTuple):
 
     call_share: float  # of the operators' calls that the host still makes
     hook_calls: float
+    fsdp_units: float
     copied: float  # bytes that sharding moves on the GPU
     hidden_bytes: float  # of one token
     logits_at_once: float  # that the head's product can load; 0: as many as its fast kernel needs
+    casts_scores: bool  # eager attention takes its softmax in a wider type than its products
+    operand_share: float  # of the layers' operands, that is left when they are narrow
     optimizer_bytes: float
     optimizer_flops: float
     optimizer_calls: float
@@ -58,7 +63,8 @@ class _OfBatch(NamedTuple):
     length: float
     micro_batches: int
     bubble: float  # how many times a step waits for one micro-batch to pass all other stages
-    uneven_lengths: float  # the share of a step spent waiting for the rank with the longest samples
+    uneven_lengths: float  # by how much the rank with the longest samples exceeds the mean
+    doublings: float  # of the GPUs, each counted by how much jitter it adds
     offload_s: float
 
 
@@ -70,6 +76,7 @@ def _columns(groups: str, kinds: tuple[str, ...]) -> list[str]:
 WORK = (
     *Rates._fields,
     *_columns("layers redone head", Work.__struct_fields__),
+    *Routing._fields,
     *_OfLayout._fields,
     *_columns("tensor context expert each last after pipeline", Traffic._fields),
     *_columns("layers redone", ScoreWork._fields),
@@ -115,6 +122,7 @@ def work_of(job: Job) -> tuple[float, ...]:
             micro_batches=training.grad_accum,
             bubble=_bubble(job),
             uneven_lengths=_uneven_lengths(job),
+            doublings=_doublings(job),
             offload_s=offload_seconds(job, choices, held, tokens),
         ),
     )
@@ -159,9 +167,12 @@ def _layout(job: Job, batch: Batch) -> _Layout:
     single = _OfLayout(
         call_share=_call_share(job, choices),
         hook_calls=update.hook_calls(job, choices, held) * parallel.pp,
+        fsdp_units=update.fsdp_units(job, choices, held) * parallel.pp,
         copied=update.copied_bytes(job, choices, held),
         hidden_bytes=model.hidden * choices.compute,
         logits_at_once=_logits_at_once(job, choices),
+        casts_scores=_casts_scores(choices),
+        operand_share=_operand_share(choices),
         optimizer_bytes=optimizer_bytes,
         optimizer_flops=update.optimizer_flops(job, choices, held),
         optimizer_calls=optimizer_calls,
@@ -176,7 +187,8 @@ def _layout(job: Job, batch: Batch) -> _Layout:
         expert_overlap=parallel.schedule == "dualpipe" and parallel.pp > 1,
         cpu=choices.cpu,
     )
-    parts = (rates_on(job, gpu), *map(astuple, tally[:3]), single, *traffic)
+    routing = routing_of(model, choices, tally)
+    parts = (rates_on(job, gpu), *map(astuple, tally[:3]), routing, single, *traffic)
     return _Layout(choices, fabric, held, tally, sum(parts, ()))
 
 
@@ -184,6 +196,16 @@ def _call_share(job: Job, choices: Choices) -> float:
     if job.training.cuda_graphs or choices.habits.static_graph:
         return _GRAPH_CALLS
     return _COMPILED_CALLS if choices.compiled else 1.0
+
+
+def _casts_scores(choices: Choices) -> bool:
+    softmax = FP32 if choices.fp32_softmax else choices.widened(choices.compute)
+    return softmax > choices.compute and not choices.fused_softmax
+
+
+def _operand_share(choices: Choices) -> float:
+    saved = 1 - choices.narrow / choices.compute if choices.narrow else 0.0
+    return 1 - _READ_OPERANDS * saved
 
 
 def _logits_at_once(job: Job, choices: Choices) -> int:
@@ -203,6 +225,16 @@ def _bubble(job: Job) -> float:
     if parallel.schedule == "sequential":
         return job.training.grad_accum
     return _BUBBLES.get(parallel.schedule, 1) / parallel.chunks
+
+
+def _doublings(job: Job) -> float:
+    """Ranks that meet in every layer wait for each hiccup. For those that meet once a step, the
+    hiccups of its micro-batches average out."""
+    parallel, gpus = job.parallel, job.hardware.gpus
+    if parallel.zero == 3 and parallel.pp == 1:
+        return math.log2(gpus)
+    in_step = max(parallel.tp * parallel.cp, parallel.ep)
+    return math.log2(in_step) + math.log2(gpus / in_step) / math.sqrt(job.training.grad_accum)
 
 
 def _uneven_lengths(job: Job) -> float:
