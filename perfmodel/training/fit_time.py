@@ -7,8 +7,9 @@ a stack's tuning), the speed of its host, and that of its network or PCIe. `z` i
 feels each. The effects are thrown away: they only keep one source from bending the constants.
 
 Noise and effects follow Student's t, the noise at each source's own scale, so a noisy source says
-less than a clean one. The fit is iteratively reweighted least squares. At given weights the best
-`b` is a ridge regression on the errors, so only the constants are searched for.
+less than a clean one. The fit is Gauss-Newton with reweighting: each round makes the formulas
+linear in the constants' logarithms. At given weights the best `b` is a ridge regression on the
+errors, so only the constants are searched for.
 """
 
 from collections.abc import Sequence
@@ -24,13 +25,13 @@ from perfmodel.training.fit_constants import Constants, fit_constants
 _ROWS_PER_SOURCE = 60
 _EVIDENCE_PER_SOURCE = 8  # runs of a sweep share their errors: a source counts as so many at most
 # The constants that an effect scales. The first effect, the level, scales the whole step.
-_SCALED = (("call_s", "hook_call_s"), ("network_efficiency", "pcie_efficiency"))
+_SCALED = (("call_s", "hook_call_s", "fsdp_unit_s"), ("network_efficiency", "pcie_efficiency"))
 _EFFECT_SPREADS = np.array([0.12, 0.30, 0.30])
-_NUDGE = 0.1  # of a constant's logarithm, to find how much a run feels it
+_NUDGE = 1e-4  # of a constant's logarithm
 _LEAST_NOISE = 0.06
 _MAD_TO_DEVIATION = 1.4826
 _TAIL_DEGREES = 3
-_ROUNDS = 3
+_ROUNDS = 4
 _REWEIGHTINGS = 5  # in each round
 
 
@@ -71,19 +72,13 @@ def fit_time(work: Array, seconds: Array, sources: Sequence[str]) -> Constants:
     counts, rows = np.array([len(own) for own in samples]), np.concatenate(samples)
     groups = _Sources(np.cumsum(counts) - counts, counts)
     work, seconds = np.asfortranarray(work[rows]), seconds[rows]
-
-    def errors_at(constants: Constants) -> Array:
-        return np.asarray(np.log(seconds / step_terms(work, constants).sum(axis=1)))
-
-    def residuals(ridge: _Ridge, constants: Constants) -> Array:
-        noise, effects = ridge.split(errors_at(constants))
-        return np.append(noise * ridge.run_weights**0.5, effects * ridge.effect_weights**0.5)
-
     for _ in range(_ROUNDS):
-        errors = errors_at(constants)
-        felt = [(errors - errors_at(_nudged(constants, names))) / _NUDGE for names in _SCALED]
+        logs, slopes = _linearised(work, constants)
+        errors = np.log(seconds) - logs
+        felt = [slopes[:, np.isin(list(PRIORS), names)].sum(axis=1) for names in _SCALED]
         ridge = _reweighted(groups, np.column_stack([np.ones_like(errors), *felt]), errors)
-        constants = fit_constants(PRIORS, partial(residuals, ridge), constants)
+        residuals = partial(_residuals, ridge, errors + slopes @ _logs(constants), slopes)
+        constants = fit_constants(PRIORS, residuals, constants)
     return constants
 
 
@@ -94,8 +89,20 @@ def _sample(rows: Index, seconds: Array) -> Index:
     return rows[(2 * np.arange(count) + 1) * len(rows) // (2 * count)]
 
 
-def _nudged(constants: Constants, names: Sequence[str]) -> Constants:
-    return constants | {name: constants[name] * np.exp(_NUDGE) for name in names}
+def _linearised(work: Array, constants: Constants) -> tuple[Array, Array]:
+    """The log of each run's step, and its slope in the log of each constant."""
+    nudged = (constants | {name: constants[name] * np.exp(_NUDGE)} for name in PRIORS)
+    logs = np.log([step_terms(work, each).sum(axis=1) for each in (constants, *nudged)])
+    return logs[0], (logs[1:] - logs[0]).T / _NUDGE
+
+
+def _logs(constants: Constants) -> Array:
+    return np.log([constants[name] for name in PRIORS])
+
+
+def _residuals(ridge: _Ridge, targets: Array, slopes: Array, constants: Constants) -> Array:
+    noise, effects = ridge.split(targets - slopes @ _logs(constants))
+    return np.append(noise * ridge.run_weights**0.5, effects * ridge.effect_weights**0.5)
 
 
 def _reweighted(sources: _Sources, felt: Array, errors: Array) -> _Ridge:
@@ -110,7 +117,8 @@ def _reweighted(sources: _Sources, felt: Array, errors: Array) -> _Ridge:
         weighted = felt * run_weights[:, None]
         precision = sources.sums(weighted[:, :, None] * felt[:, None, :])
         precision += effect_weights[:, :, None] * np.eye(len(_EFFECT_SPREADS))
-        gains = np.einsum("rij,rj->ri", sources.for_runs(np.linalg.inv(precision)), weighted)
+        covariance = sources.for_runs(np.asarray(np.linalg.inv(precision), dtype=np.float64))
+        gains = (covariance * weighted[:, None, :]).sum(axis=2)
         ridge = _Ridge(sources, felt, gains, run_weights, effect_weights)
         noise, effects = ridge.split(errors)
     return ridge
