@@ -361,6 +361,17 @@ def test_fsdp1_pays_the_host_for_each_adapter_that_it_wraps():
 EXPERTS = MEGATRON | {"model": "qwen3-30b-a3b", "gpu": "H100", "gpus": 8}
 
 
+def test_compiling_does_not_fuse_the_routing():
+    def routing_bytes(**fields):
+        def streamed(chosen):
+            model = {"name": "qwen3-30b-a3b", "experts_per_token": chosen, "expert_ffn": 8}
+            return work_of(job_with(model, **fields))[WORK.index("layers.streamed")]
+
+        return streamed(8) - streamed(4)
+
+    assert routing_bytes(compile=True) > 2 * routing_bytes(framework="megatron")
+
+
 def test_only_grouped_experts_run_below_the_dense_rate():
     assert cost_of("grouped_efficiency", 1, **EXPERTS) > 1.01
     assert cost_of("grouped_efficiency", 1, **EXPERTS, grouped_experts=False) == 1

@@ -137,7 +137,9 @@ def _combine(model: Model, choices: Choices, slots: float, at_once: float) -> Op
     else:
         combine = Operator(saved=2 * outputs, backward=outputs)
     row, held = choices.compute * model.hidden, model.experts / choices.ep
-    combine.stream(FUSED_ROUTE if choices.fused and choices.experts == "grouped" else ROUTE, row)
+    # Only a framework's own kernels permute in one pass: `compile` keeps each gather and scatter.
+    one_kernel = choices.fused and choices.habits.fused_kernels and choices.experts == "grouped"
+    combine.stream(FUSED_ROUTE if one_kernel else ROUTE, row)
     combine.scale(slots, at_once).call(
         _EXPERT_CALLS * (held if choices.experts == "modules" else 1)
     )
