@@ -5,9 +5,8 @@ as the others allow. Barring one of those that remain gives another way.
 """
 
 import math
-from collections import deque
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Generator, Iterator
+from typing import NamedTuple, TypeVar
 
 from perfmodel.layouts.space import Change
 from perfmodel.planning.memory_savers import MemorySaver, memory_savers_of, note_on
@@ -21,6 +20,9 @@ _USUAL_HOST_GIB, _USUAL_HOST_RATIO = 128, 3
 _NOTICEABLE = 1.01  # a smaller difference in memory decides nothing
 
 Applied = frozenset[tuple[int, int]]  # the places of savers, each with that of its setting
+_Result = TypeVar("_Result")
+# A search pauses to name the variants that it needs predicted, and in the end returns its result.
+_Search = Generator[list[Applied], None, _Result]
 
 
 class _Way(NamedTuple):
@@ -63,48 +65,67 @@ class _GreedySearch:
         self._seen: dict[Applied, Variant | None] = {}
 
     def ways(self) -> Iterator[_Way]:
-        queue: deque[frozenset[int]] = deque([frozenset()])
-        tried = set(queue)
+        """Breadth first: each round bars one more saver of each way that the last one found."""
+        bars: list[frozenset[int]] = [frozenset()]
+        searches_left = _MOST_SEARCHES
         harmless: set[frozenset[int]] = set()
-        for _ in range(_MOST_SEARCHES):
-            if not queue or len(harmless) == MOST:
-                return
-            barred = queue.popleft()
-            if way := self._search(barred):
+        while bars := bars[:searches_left]:
+            searches_left -= len(bars)
+            found = self._side_by_side([self._search(barred) for barred in bars])
+            further = []
+            for barred, way in zip(bars, found, strict=True):
+                if way is None:
+                    continue
                 yield way
                 if not any(self.savers[place].drastic for place in way.savers):
                     harmless.add(way.savers)
-                others = [barred | {place} for place in sorted(way.savers, reverse=True)]
-                queue += [each for each in others if each not in tried]
-                tried.update(others)
+                if len(harmless) == MOST:
+                    return
+                further += [barred | {place} for place in sorted(way.savers, reverse=True)]
+            bars = list(dict.fromkeys(further))
 
-    def _search(self, barred: frozenset[int]) -> _Way | None:
+    def _side_by_side(self, searches: list[_Search[_Way | None]]) -> list[_Way | None]:
+        """Their results. A call of the predictor costs as much as several jobs in it."""
+        results: dict[_Search[_Way | None], _Way | None] = {}
+        while going := [search for search in searches if search not in results]:
+            wanted: dict[Applied, Change] = {}
+            for search in going:
+                try:
+                    wanted |= {applied: self._change(applied) for applied in next(search)}
+                except StopIteration as end:
+                    results[search] = end.value
+            variants = self.variant_predictor.variants(list(wanted.values()))
+            self._seen.update(zip(wanted, variants, strict=True))
+        return [results[search] for search in searches]
+
+    def _search(self, barred: frozenset[int]) -> _Search[_Way | None]:
         applied: Applied = frozenset()
         least = math.inf
         for place in range(len(self.savers)):
             if place in barred:
                 continue
-            options = self._settings(applied, place)
+            options = yield from self._predicted(self._settings(applied, place))
             if way := self._mildest(options, place):
-                return self._eased(way, place)
+                return (yield from self._eased(way, place))
             # On a plateau a saver is still applied: it may lower the peak that the next uncovers.
             for option in options:
                 if (need := _need(option.variant.answer)) <= least * _NOTICEABLE:
                     applied, least = option.applied, min(need, least)
         return None
 
-    def _eased(self, way: _Way, last: int) -> _Way:
+    def _eased(self, way: _Way, last: int) -> _Search[_Way]:
         for place in sorted(way.savers - {last}, reverse=True):
             rest = frozenset(pair for pair in way.applied if pair[0] != place)
-            without = self._predicted([rest])
-            way = self._mildest(without, place) or (
-                self._mildest(self._settings(rest, place), place) or way
-            )
+            for milder in ([rest], self._settings(rest, place)):
+                options = yield from self._predicted(milder)
+                if eased := self._mildest(options, place):
+                    way = eased
+                    break
         return way
 
-    def _settings(self, applied: Applied, place: int) -> list[_Way]:
+    def _settings(self, applied: Applied, place: int) -> list[Applied]:
         count = len(self.savers[place].settings)
-        return self._predicted([applied | {(place, setting)} for setting in range(count)])
+        return [applied | {(place, setting)} for setting in range(count)]
 
     def _mildest(self, options: list[_Way], place: int) -> _Way | None:
         fitting = [
@@ -116,10 +137,9 @@ class _GreedySearch:
             fitting.sort(key=lambda way: way.variant.answer.throughput.step_time_s.value)
         return fitting[0] if fitting else None
 
-    def _predicted(self, wanted: list[Applied]) -> list[_Way]:
-        new = [applied for applied in wanted if applied not in self._seen]
-        variants = self.variant_predictor.variants([self._change(applied) for applied in new])
-        self._seen.update(zip(new, variants, strict=True))
+    def _predicted(self, wanted: list[Applied]) -> _Search[list[_Way]]:
+        if new := [applied for applied in wanted if applied not in self._seen]:
+            yield new
         return [_Way(applied, found) for applied in wanted if (found := self._seen[applied])]
 
     def _change(self, applied: Applied) -> Change:
