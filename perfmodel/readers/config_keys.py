@@ -24,6 +24,7 @@ Keys = dict[str, Any]
 Spelling = str | Callable[[Job, Draft], Keys]
 
 _OFF = frozenset({"false", "no", "off", "none", "null", "0", "0.0", "[]", "()"})
+_AFTER_PLAIN_START = re.compile(r"(\w[?*{]|\W).*")  # a letter that may be absent is not plain
 
 
 class Format(Struct, frozen=True, kw_only=True):
@@ -108,9 +109,8 @@ class ConfigKeys:
 
     def pass_over(self, harmless: str, at: str = "") -> None:
         """Mark the keys that match another format's harmless patterns after the prefix `at`."""
-        pattern = _pattern(harmless)
         self.used.update(
-            key for key in self.values if key.startswith(at) and pattern.fullmatch(key[len(at) :])
+            key for key in self.values if key.startswith(at) and _matches(harmless, key[len(at) :])
         )
 
     def get(self, *keys: str) -> Any:
@@ -244,7 +244,7 @@ class ConfigKeys:
         return self.refusal(key, f"{self.spelling(key)} is {shown(value)}: {fix}.", name)
 
     def is_harmless(self, key: str) -> bool:
-        return _pattern(self.format.harmless).fullmatch(key) is not None
+        return _matches(self.format.harmless, key)
 
     def unknown_keys(self) -> list[str]:
         """Keys that ask for something, and that no reader took."""
@@ -255,9 +255,24 @@ class ConfigKeys:
         ]
 
 
+def _matches(harmless: str, key: str) -> bool:
+    """Only patterns that begin as the key does are compiled: all of a format's take 20 ms."""
+    return any(
+        key.startswith(start) and re.fullmatch(rf"(?:{pattern})(?:\..*)?", key)
+        for start, pattern in _patterns(harmless)
+    )
+
+
 @cache
-def _pattern(harmless: str) -> re.Pattern[str]:
-    return re.compile(rf"(?:{'|'.join(harmless.split())})(?:\..*)?")
+def _patterns(harmless: str) -> list[tuple[str, str]]:
+    """Each after the plain text that it starts with. Inside brackets, a space stands for `|`."""
+    patterns: list[str] = []
+    for word in harmless.split():
+        if patterns and patterns[-1].count("(") > patterns[-1].count(")"):
+            patterns[-1] += f"|{word}"
+        else:
+            patterns.append(word)
+    return [(_AFTER_PLAIN_START.sub("", pattern), pattern) for pattern in patterns]
 
 
 def is_on(value: object) -> bool:
