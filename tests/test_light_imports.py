@@ -16,7 +16,7 @@ from perfmodel.spec.run import Measured, Run
 JOB = Path(__file__).parent.parent / "examples" / "llama-8b.yaml"
 HEAVY = {
     *("sklearn", "scipy", "pandas", "polars", "pyarrow", "huggingface_hub", "lightgbm"),
-    *("torch", "transformers", "mlflow", "optuna", "matplotlib", "pydantic"),
+    *("torch", "transformers", "mlflow", "optuna", "matplotlib", "pydantic", "typer"),
 }
 CALLS = {
     "predict": ["-m", "perfmodel", "predict", JOB],

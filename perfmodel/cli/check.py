@@ -1,15 +1,19 @@
 """`perfmodel check`."""
 
+from __future__ import annotations
+
+import sys
 from collections.abc import Callable, Mapping
-from typing import Annotated
+from typing import TYPE_CHECKING
 
-import typer
-
-from perfmodel.cli import options
-from perfmodel.cli.pipes import drop_output, print_json
+from perfmodel.cli.job_arguments import merged, need_a_job, overrides
+from perfmodel.cli.pipes import drop_output, echo, print_json
 from perfmodel.spec.answer import Answer
 from perfmodel.spec.errors import BadInput, InvalidJob
 from perfmodel.spec.words import printable
+
+if TYPE_CHECKING:
+    from perfmodel.cli import options
 
 REFUSED, BAD_INPUT = 1, 2
 
@@ -21,13 +25,8 @@ def command(
     nodes: options.Nodes = None,
     model: options.Model = None,
     settings: options.Set = None,
-    each: Annotated[
-        bool,
-        typer.Option(
-            "--each", help="VariantPredictor each file as a job of its own, and merge none."
-        ),
-    ] = False,
-    strict: Annotated[bool, typer.Option("--strict", help="Refuse a tight job too.")] = False,
+    each: options.Each = False,
+    strict: options.Strict = False,
     json: options.Json = False,
 ) -> None:
     """Exit with 1 if a job will run out of memory, for use in shell scripts.
@@ -36,21 +35,21 @@ def command(
     """
     from perfmodel.api import check_draft
 
-    changes = options.overrides(gpu, gpus, nodes, model, settings)
+    changes = overrides(gpu, gpus, nodes, model, settings)
     refused = ("oom", "tight") if strict else ("oom",)
     if each:
         if not files:
             raise BadInput("--each judges files. Name some: perfmodel check --each configs/*.yaml")
         verdicts = [_judge(file, changes, json) for file in files]
     else:
-        with options.merged(options.need_a_job(files, changes), changes) as draft:
+        with merged(need_a_job(files, changes), changes) as draft:
             answer = check_draft(draft)
         _print(lambda: print_json(answer) if json else _show(answer))
         verdicts = [answer.verdict]
     if any(verdict in refused for verdict in verdicts):
-        raise typer.Exit(REFUSED)
+        sys.exit(REFUSED)
     if None in verdicts:
-        raise typer.Exit(BAD_INPUT)
+        sys.exit(BAD_INPUT)
 
 
 def _judge(file: str, changes: Mapping[str, object], json: bool) -> str | None:
@@ -61,16 +60,16 @@ def _judge(file: str, changes: Mapping[str, object], json: bool) -> str | None:
         answer = check_draft(read_draft([file], changes))
     except InvalidJob as error:
         message = str(error) if file in str(error) else f"{file}: {error}"
-        typer.echo(printable(message), err=True)
+        echo(printable(message), err=True)
         if json:
             _print(lambda: print_json({"file": file, "error": message}))
         return None
     if json:
         _print(lambda: print_json({"file": file, **answer.to_dict()}))
     else:
-        _print(lambda: typer.echo(f"{printable(file)}:"))
+        _print(lambda: echo(f"{printable(file)}:"))
         _print(lambda: _show(answer))
-        _print(typer.echo)
+        _print(echo)
     return answer.verdict
 
 

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from perfmodel.cli import options
+from perfmodel.cli.job_arguments import overrides
 from perfmodel.spec.errors import BadInput, shown
 
 _GOALS = ("accuracy", "fastest")
@@ -88,7 +89,7 @@ def command(
         raise BadInput("--out names the file of --dry-run. Add --dry-run, or leave --out out.")
     request = Request(
         files=files,
-        changes=options.overrides(gpu, gpus, nodes, model, settings),
+        changes=overrides(gpu, gpus, nodes, model, settings),
         goal=goal,
         budget=budget,
         seconds=60 * max_minutes if max_minutes else math.inf,

@@ -7,8 +7,6 @@ import io
 import os
 import sys
 
-import typer
-
 from perfmodel.cli.pipes import drop_output
 from perfmodel.cli.shortcut import plain_arguments
 from perfmodel.spec.errors import BadInput
@@ -20,51 +18,12 @@ _ONLY_REPORT = ("predict", "check", "plan", "runs")  # the others may have work 
 _NOT_ALLOWED = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR)
 _RARELY = 50_000  # new objects between two searches for cycles
 
-# Each is a module of this folder that has a function `command`, or a Typer `app` of subcommands.
-COMMANDS = ("predict", "check", "plan", "collect", "calibrate", "runs", "data", "train", "evaluate")
-
-
-def _show_version(asked: bool) -> None:
-    if asked:
-        from importlib.metadata import version
-
-        print(f"perfmodel {version('perfmodel')}")
-        raise typer.Exit
-
-
-def _root(
-    version: bool = typer.Option(
-        False, "--version", callback=_show_version, is_eager=True, help="Print the version."
-    ),
-) -> None:
-    """Will this training job fit in GPU memory, and how fast will it run?
-
-    Example: perfmodel predict config.yaml --gpu H100 --gpus 8
-    """
-
-
-def build(arguments: list[str]) -> typer.Typer:
-    """The command line. Only the command that was asked for is imported, to start quickly."""
-    app = typer.Typer(
-        add_completion=False,
-        no_args_is_help=True,
-        pretty_exceptions_enable=False,
-        rich_markup_mode=None,
-        context_settings={"help_option_names": ["-h", "--help"]},
-    )
-    app.callback()(_root)
-    for name in [word for word in arguments[:1] if word in COMMANDS] or COMMANDS:
-        module = importlib.import_module(f"perfmodel.cli.{name}")
-        if hasattr(module, "app"):
-            app.add_typer(module.app, name=name)
-        else:
-            app.command(name)(module.command)
-    return app
-
 
 def _run(words: list[str]) -> None:
     arguments = plain_arguments(words) if os.name != "nt" else None  # there typer expands globs
     if arguments is None:
+        from perfmodel.cli.typer_app import build
+
         try:
             build(words)(prog_name="perfmodel")
         except SystemExit as stop:
@@ -75,8 +34,6 @@ def _run(words: list[str]) -> None:
     try:
         importlib.import_module(f"perfmodel.cli.{words[0]}").command(**arguments)
         sys.stdout.flush()
-    except typer.Exit as stop:
-        sys.exit(stop.exit_code)
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)
 

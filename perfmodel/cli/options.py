@@ -1,16 +1,11 @@
-"""The arguments that several commands share."""
+"""The options that several commands share, and all those of `predict`, `check` and `plan`.
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+Those three name this module only in their annotations, so that they can run without typer.
+"""
+
+from typing import Annotated
 
 import typer
-
-from perfmodel.spec.errors import BadInput, InvalidJob, shown
-
-if TYPE_CHECKING:
-    from perfmodel.spec.draft import Draft
 
 Files = Annotated[
     list[str] | None,
@@ -44,62 +39,47 @@ Sources = Annotated[
     list[str] | None,
     typer.Option("--source", metavar="NAME", help="Use only this public source; may be repeated."),
 ]
+Each = Annotated[
+    bool, typer.Option("--each", help="Judge each file as a job of its own, and merge none.")
+]
+Strict = Annotated[bool, typer.Option("--strict", help="Refuse a tight job too.")]
 
 
-def overrides(
-    gpu: str | None,
-    gpus: str | None,
-    nodes: str | None,
-    model: str | None,
-    settings: Sequence[str] | None,
-) -> dict[str, object]:
-    """The flags by dotted job field. Values stay text: the fields know how to read them."""
-    from perfmodel.api import overrides_of
-
-    changes = overrides_of(gpu, gpus, nodes, model)
-    for setting in settings or ():
-        name, _, value = setting.partition("=")
-        if not name.strip() or not value.strip():
-            raise BadInput(
-                f"--set {shown(setting)}: write FIELD=VALUE, like --set training.micro_batch=4."
-            )
-        changes[name.strip()] = value.strip()
-    return changes
+def _several(flag: str, metavar: str, text: str) -> object:
+    return typer.Option(flag, metavar=metavar, help=text, show_default=False)
 
 
-def need_a_job(files: Sequence[str] | None, changes: dict[str, object]) -> list[str]:
-    if not files and not changes:
-        raise BadInput(
-            "Give a job file or a training config, or flags: "
-            "--model llama-3.1-8b --gpu H100 --set training.seq_len=4096."
-        )
-    return list(files or ())
-
-
-@contextmanager
-def merged(files: Sequence[str], changes: Mapping[str, object]) -> Iterator["Draft"]:
-    """The files as one job. If several are whole jobs, a warning or the error inside says so."""
-    from perfmodel.api import read_draft
-
-    jobs = [file for file in files if _is_a_whole_job(file)] if files[1:] else []
-    hint = (
-        f"{' and '.join(jobs[:2])} each describe a whole job, and were merged into one. "
-        "To judge them apart, use `perfmodel check --each`."
-    )
-    try:
-        draft = read_draft(files, changes)
-        draft.warnings[:0] = [hint] if jobs[1:] else []
-        yield draft
-    except InvalidJob as error:
-        raise InvalidJob(f"{error} {hint}" if jobs[1:] else str(error), error.field) from None
-
-
-def _is_a_whole_job(file: str) -> bool:
-    from perfmodel.readers.merge import names_a_model
-    from perfmodel.readers.read import read
-
-    try:
-        fields = read([file]).fields if Path(file).is_file() else {}  # a pipe is read only once
-    except (InvalidJob, OSError):
-        return False
-    return names_a_model(fields) and any(name.startswith("training.") for name in fields)
+GpuKinds = Annotated[
+    list[str] | None,
+    _several(
+        "--gpu", "NAME,...", "Kinds of GPU to compare. Default: the file's, or this machine's."
+    ),
+]
+GpuCounts = Annotated[
+    list[str] | None, _several("--gpus", "N,...", "Counts of GPUs to compare: 4,8,16 or 8-64.")
+]
+Tokens = Annotated[
+    str | None,
+    typer.Option(
+        metavar="N", help="Add the days that this many tokens (or images) take: 1e9, 15T."
+    ),
+]
+Price = Annotated[
+    list[str] | None,
+    _several(
+        "--price", "P,...", "Add the cost, at this price of a GPU-hour: 2.5, or H100=2.5,L4=1."
+    ),
+]
+Top = Annotated[
+    int, typer.Option(min=0, metavar="N", help="Layouts to keep for each hardware; 0 keeps all.")
+]
+Tight = Annotated[bool, typer.Option("--tight", help="List layouts that may not fit too.")]
+Write = Annotated[
+    str | None,
+    typer.Option(
+        metavar="FILE", help="Save the first layout as a job file: .yaml, .json or .toml."
+    ),
+]
+Plot = Annotated[
+    str | None, typer.Option(metavar="FILE", help="Draw speed against memory: .png, .svg or .pdf.")
+]

@@ -1,8 +1,15 @@
 """`perfmodel predict`."""
 
-from perfmodel.cli import options
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from perfmodel.cli.job_arguments import merged, need_a_job, overrides
 from perfmodel.cli.pipes import print_json
 from perfmodel.spec.errors import BadInput
+
+if TYPE_CHECKING:
+    from perfmodel.cli import options
 
 
 def command(
@@ -22,8 +29,8 @@ def command(
     """
     from perfmodel.api import answer_draft
 
-    changes = options.overrides(gpu, gpus, nodes, model, settings)
-    files = options.need_a_job(files, changes)
+    changes = overrides(gpu, gpus, nodes, model, settings)
+    files = need_a_job(files, changes)
     if any(file.lower().endswith((".jsonl", ".ndjson")) for file in files):
         from perfmodel.cli.batch import answer_lines
 
@@ -31,7 +38,7 @@ def command(
             raise BadInput("A .jsonl file cannot be merged with others. Give it alone.")
         answer_lines(files[0], changes)
         return
-    with options.merged(files, changes) as draft:
+    with merged(files, changes) as draft:
         answer = answer_draft(draft)
     if json:
         print_json(answer)

@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from perfmodel.cli import options
+from perfmodel.cli.job_arguments import overrides
 from perfmodel.cli.views.terminal import say, table, warn
 from perfmodel.runs.import_state import ImportState
 from perfmodel.spec import words
@@ -62,7 +63,7 @@ def import_runs(
     from perfmodel.runs.files import read_all
     from perfmodel.training.audit import audit
 
-    changes = options.overrides(gpu, gpus, nodes, model, settings)
+    changes = overrides(gpu, gpus, nodes, model, settings)
     state = ImportState(mapped=_pairs(mapped or []), missing=flatten(changes))
     runs = _from_logs(files, job, changes, state) if job else read_all(files, state)
     if unknown := [column for column in state.mapped if column not in state.columns]:

@@ -1,6 +1,6 @@
 """An ordinary `predict`, `check` or `plan` line, read without building the whole command line.
 
-typer checks every option through pydantic, whose import takes a fifth of a cold prediction.
+Importing typer, and pydantic through which it checks options, adds a third to a cold prediction.
 Anything unusual is left to typer, which has the help and the errors.
 """
 

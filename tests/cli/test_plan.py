@@ -6,8 +6,8 @@ import typer
 
 import perfmodel
 from perfmodel.cli import plan_files
-from perfmodel.cli.main import build
 from perfmodel.cli.shortcut import plain_arguments
+from perfmodel.cli.typer_app import build
 from perfmodel.spec.errors import BadInput
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 import perfmodel
-from perfmodel.cli.main import COMMANDS
+from perfmodel.cli.typer_app import COMMANDS
 from tests.stand_ins import nvidia_driver
 
 TOO_BIG = "model: llama-3.1-8b\nhardware: {gpu: H100, gpus: 8}\ntraining: {seq_len: 4096, micro_batch: 2}\n"  # noqa: E501
@@ -136,9 +136,9 @@ def test_a_closed_output_is_no_fault_of_ours(job):
 
 def test_a_full_disk_is_no_fault_of_ours(job):
     script = (
-        "import errno, typer; from perfmodel.cli.main import main\n"
+        "import errno, sys; from perfmodel.cli.main import main\n"
         "def full(*_, **__): raise OSError(errno.ENOSPC, 'No space left on device')\n"
-        "typer.echo = full; main()"
+        "sys.stdout.write = full; main()"
     )
     command = [sys.executable, "-c", script, "predict", str(job)]
     result = subprocess.run(command, capture_output=True, text=True, check=False)

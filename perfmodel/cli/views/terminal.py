@@ -9,11 +9,11 @@ import shutil
 import sys
 from collections.abc import Collection, Iterable, Sequence
 
-import typer
-from rich.console import Console
+from rich.console import Console, detect_legacy_windows
 from rich.table import Table
 from rich.text import Text
 
+from perfmodel.cli.pipes import echo
 from perfmodel.spec.words import printable
 
 Block = str | Text | Table
@@ -26,8 +26,9 @@ _GLUE = "\ue000"  # a space at which no line breaks; rich breaks at U+00A0
 
 
 def say(*blocks: Block, err: bool = False) -> None:
+    shows_styles = (sys.stderr if err else sys.stdout).isatty() and not detect_legacy_windows()
     # Under NO_COLOR, rich by itself would still write bold.
-    plain = bool(os.environ.get("NO_COLOR"))
+    plain = not shows_styles or bool(os.environ.get("NO_COLOR"))
     console = Console(
         stderr=err, width=_UNLIMITED, color_system=None if plain else "auto", force_jupyter=False
     )
@@ -36,7 +37,7 @@ def say(*blocks: Block, err: bool = False) -> None:
         for block in blocks:
             console.print(styled(block) if isinstance(block, str) else block)
     lines = captured.get().replace(_GLUE, " ").splitlines()
-    typer.echo("\n".join(line.rstrip() for line in lines), err=err)
+    echo("\n".join(line.rstrip() for line in lines), err=err)
 
 
 def warn(warnings: Iterable[str]) -> None:

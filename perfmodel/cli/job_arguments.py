@@ -1,0 +1,70 @@
+"""The job that a command's files and flags describe."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from perfmodel.spec.errors import BadInput, InvalidJob, shown
+
+if TYPE_CHECKING:
+    from perfmodel.spec.draft import Draft
+
+
+def overrides(
+    gpu: str | None,
+    gpus: str | None,
+    nodes: str | None,
+    model: str | None,
+    settings: Sequence[str] | None,
+) -> dict[str, object]:
+    """The flags by dotted job field. Values stay text: the fields know how to read them."""
+    from perfmodel.api import overrides_of
+
+    changes = overrides_of(gpu, gpus, nodes, model)
+    for setting in settings or ():
+        name, _, value = setting.partition("=")
+        if not name.strip() or not value.strip():
+            raise BadInput(
+                f"--set {shown(setting)}: write FIELD=VALUE, like --set training.micro_batch=4."
+            )
+        changes[name.strip()] = value.strip()
+    return changes
+
+
+def need_a_job(files: Sequence[str] | None, changes: dict[str, object]) -> list[str]:
+    if not files and not changes:
+        raise BadInput(
+            "Give a job file or a training config, or flags: "
+            "--model llama-3.1-8b --gpu H100 --set training.seq_len=4096."
+        )
+    return list(files or ())
+
+
+@contextmanager
+def merged(files: Sequence[str], changes: Mapping[str, object]) -> Iterator["Draft"]:
+    """The files as one job. If several are whole jobs, a warning or the error inside says so."""
+    from perfmodel.api import read_draft
+
+    jobs = [file for file in files if _is_a_whole_job(file)] if files[1:] else []
+    hint = (
+        f"{' and '.join(jobs[:2])} each describe a whole job, and were merged into one. "
+        "To judge them apart, use `perfmodel check --each`."
+    )
+    try:
+        draft = read_draft(files, changes)
+        draft.warnings[:0] = [hint] if jobs[1:] else []
+        yield draft
+    except InvalidJob as error:
+        raise InvalidJob(f"{error} {hint}" if jobs[1:] else str(error), error.field) from None
+
+
+def _is_a_whole_job(file: str) -> bool:
+    from perfmodel.readers.merge import names_a_model
+    from perfmodel.readers.read import read
+
+    try:
+        fields = read([file]).fields if Path(file).is_file() else {}  # a pipe is read only once
+    except (InvalidJob, OSError):
+        return False
+    return names_a_model(fields) and any(name.startswith("training.") for name in fields)
