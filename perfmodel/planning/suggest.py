@@ -6,6 +6,7 @@ as the others allow. Barring one of those that remain gives another way.
 
 import math
 from collections.abc import Generator, Iterator
+from itertools import accumulate, zip_longest
 from typing import NamedTuple, TypeVar
 
 from perfmodel.layouts.space import Change
@@ -101,10 +102,12 @@ class _GreedySearch:
     def _search(self, barred: frozenset[int]) -> _Search[_Way | None]:
         applied: Applied = frozenset()
         least = math.inf
-        for place in range(len(self.savers)):
-            if place in barred:
-                continue
-            options = yield from self._predicted(self._settings(applied, place))
+        places = [place for place in range(len(self.savers)) if place not in barred]
+        for place, following in zip_longest(places, places[1:]):
+            wanted = self._settings(applied, place)
+            # Mostly a saver is kept at its strongest, and the search goes on.
+            likely = [] if following is None else self._settings(wanted[-1], following)
+            options = yield from self._predicted(wanted, likely)
             if way := self._mildest(options, place):
                 return (yield from self._eased(way, place))
             # On a plateau a saver is still applied: it may lower the peak that the next uncovers.
@@ -114,10 +117,12 @@ class _GreedySearch:
         return None
 
     def _eased(self, way: _Way, last: int) -> _Search[_Way]:
-        for place in sorted(way.savers - {last}, reverse=True):
-            rest = frozenset(pair for pair in way.applied if pair[0] != place)
+        places = sorted(way.savers - {last}, reverse=True)
+        for turn, place in enumerate(places):
+            rest = _without(way.applied, place)
+            likely = list(accumulate(places[turn + 1 :], _without, initial=rest))
             for milder in ([rest], self._settings(rest, place)):
-                options = yield from self._predicted(milder)
+                options = yield from self._predicted(milder, likely)
                 if eased := self._mildest(options, place):
                     way = eased
                     break
@@ -137,9 +142,10 @@ class _GreedySearch:
             fitting.sort(key=lambda way: way.variant.answer.throughput.step_time_s.value)
         return fitting[0] if fitting else None
 
-    def _predicted(self, wanted: list[Applied]) -> _Search[list[_Way]]:
-        if new := [applied for applied in wanted if applied not in self._seen]:
-            yield new
+    def _predicted(self, wanted: list[Applied], likely: list[Applied]) -> _Search[list[_Way]]:
+        """Those that are `likely` to be wanted next go along, which may spare a call."""
+        if any(applied not in self._seen for applied in wanted):
+            yield [applied for applied in (*wanted, *likely) if applied not in self._seen]
         return [_Way(applied, found) for applied in wanted if (found := self._seen[applied])]
 
     def _change(self, applied: Applied) -> Change:
@@ -151,6 +157,10 @@ class _GreedySearch:
                 new["training.offload"] = tuple(sorted({*new["training.offload"], *kept}))
             change |= new
         return change
+
+
+def _without(applied: Applied, place: int) -> Applied:
+    return frozenset(pair for pair in applied if pair[0] != place)
 
 
 def _need(answer: Answer) -> float:
