@@ -16,7 +16,7 @@ OWN_FAULT = 3
 INTERRUPTED, CUT_OFF = 130, 141  # as a shell reports SIGINT and SIGPIPE
 _ONLY_REPORT = ("predict", "check", "plan", "runs")  # the others may have work left to do
 _NOT_ALLOWED = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR)
-_RARELY = 50_000  # new objects between two searches for cycles
+_RARELY = 200_000  # new objects between two searches for cycles: more than one answer makes
 
 
 def _run(words: list[str]) -> None:
