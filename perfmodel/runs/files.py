@@ -109,7 +109,7 @@ def _read_file(path: Path, state: ImportState) -> list[Run]:
         if content:
             runs = _from_parquet(content, str(path), state, models)
         elif source := restated_source(path):
-            return restated.read(source, text, state)
+            return with_ids(restated.read(source, with_plain_line_ends(text), state))
         else:
             runs = _from_text(text, state, models)
     except ValueError as error:

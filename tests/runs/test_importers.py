@@ -6,11 +6,12 @@ import pytest
 
 from perfmodel.physics.parameters import count_parameters
 from perfmodel.runs.files import read_runs
-from perfmodel.runs.sources import data_folder
+from perfmodel.runs.sources import data_folder, public_sources
 from perfmodel.spec.errors import BadInput
 from perfmodel.spec.run import GIB, memory_bytes, memory_labels, speed_label
 
 FOUNDING = {"pilot": "pilot.txt", "libai": "libai-report.txt", "pco16": "pco16-table.txt"}
+RESTATED = {source.name for source in public_sources() if source.restated}  # in test_restated.py
 
 
 @pytest.fixture(scope="module")
@@ -101,6 +102,7 @@ def test_each_source_gives_the_runs_and_failures_that_it_says_it_has(corpus):
     counted = {
         source: (len(runs), sum(run.measured.outcome != "ok" for run in runs))
         for source, runs in corpus.items()
+        if source not in RESTATED
     }
     assert counted == {
         "dlperf-gpt": (36, 0),

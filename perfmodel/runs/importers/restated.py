@@ -1,58 +1,72 @@
 """Sources that were restated in the exchange form. A row may have `settings` and no job."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 from perfmodel.runs.exchange import parse_run
 from perfmodel.runs.import_state import ImportState
 from perfmodel.runs.importers.common import Fields
-from perfmodel.runs.tables import parse_json
+from perfmodel.runs.tables import Row, each_row, json_rows
+from perfmodel.spec.errors import shown
 from perfmodel.spec.gpus import find_gpu
 from perfmodel.spec.run import Run
 
-_Row = Mapping[str, Any]
 _PHI3_SQUARE = (336 // 14) ** 2 // 4  # tokens of one crop
+_PHI3_TRAINS_TOWER = {"trained": True, "adapters": True, "frozen": False}
+_PHI3_SHARDINGS: dict[str, Fields] = {
+    "ddp": {},
+    "deepspeed zero 2": {"zero": 2, "engine": "deepspeed"},
+}
 
 
 def read(source: str, text: str, state: ImportState) -> list[Run]:
-    runs = []
-    for number, line in enumerate(text.splitlines(), 1):
-        row = parse_json(line) if line.strip() else {}
+    def run_of(row: Row) -> Run | None:
         row.pop("text_only_job", None)  # a baseline, and no description of the run
-        if row.get("settings") and source in _FROM_SETTINGS:
-            row |= _FROM_SETTINGS[source](row)
-        if row.get("job"):
-            try:
-                runs.append(parse_run({**row, "source": source}))
-            except ValueError as error:
-                raise ValueError(f"line {number}: {error}") from None
-        elif row:
-            state.warnings[f"{source}: not imported: a row that has no job."] += 1
-    return runs
+        if row.get("job") is None and "settings" in row:
+            if source not in _FROM_SETTINGS:
+                state.warnings[f"{source}: not imported: a row that has no job."] += 1
+                return None
+            row.update(_FROM_SETTINGS[source](row))
+        return parse_run({**row, "source": source})
+
+    rows = list(json_rows(text))
+    if not rows:
+        raise ValueError("there are no runs in this file. Check that it is the right one")
+    return each_row(rows, run_of)
 
 
-def _phi3_vision(row: _Row) -> Fields:
+def _section(row: Row, key: str) -> Row:
+    section = row[key]
+    if not isinstance(section, dict):
+        raise ValueError(f"{key} is {shown(section)}. Write a JSON object")
+    if twice := getattr(section, "key", None):
+        raise ValueError(f"{shown(twice)} is given twice in {key}. Keep one")
+    return Row(section)
+
+
+def _phi3_vision(row: Row) -> Fields:
     """An image is padded to all its crops, and the tower also sees it whole."""
-    settings = row["settings"]
+    settings = _section(row, "settings")
     same = ("seq_len", "micro_batch", "global_batch", "precision", "method", "attention")
-    training = {key: settings.get(key) for key in (*same, "recompute", "lora_rank")}
+    training = {key: settings[key] for key in (*same, "recompute")}
+    padded = (settings.whole("max_crops") + 1) * _PHI3_SQUARE
     training |= {
-        "images": settings["images_per_sample"],
-        "image_tokens": min((settings["max_crops"] + 1) * _PHI3_SQUARE, settings["seq_len"]),
-        "train_vision": settings["vision_tower"] != "frozen",
+        "lora_rank": settings.get("lora_rank"),
+        "images": settings.number("images_per_sample"),
+        "image_tokens": min(padded, settings.whole("seq_len")),
+        "train_vision": settings.choice("vision_tower", _PHI3_TRAINS_TOWER),
     }
-    sharded = settings["sharding"] != "ddp"
     job = {
         "framework": "transformers",
         "model": "phi-3-vision",
-        "hardware": {"gpu": settings["gpu"], "gpus": settings["gpus"]},
+        "hardware": {"gpu": settings["gpu"], "gpus": settings.whole("gpus")},
         "training": training,
-        "parallel": {"zero": 2, "engine": "deepspeed"} if sharded else {},
+        "parallel": settings.choice("sharding", _PHI3_SHARDINGS),
     }
     assumed = ["training.image_tokens", *["training.lora_rank"] * ("lora_rank" in settings)]
-    is_full = row["measured"]["memory_gib"] >= find_gpu(settings["gpu"])[0].memory_gib
+    used_gib = _section(row, "measured").optional("memory_gib") or 0
+    is_full = used_gib >= find_gpu(str(settings["gpu"]))[0].memory_gib
     aside = {"memory": "the figure is the size of the card"} if is_full else {}
     return {"job": job, "assumed": assumed, "set_aside": aside}
 
 
-_FROM_SETTINGS: dict[str, Callable[[_Row], Fields]] = {"phi3-vision": _phi3_vision}
+_FROM_SETTINGS: dict[str, Callable[[Row], Fields]] = {"phi3-vision": _phi3_vision}
