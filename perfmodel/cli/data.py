@@ -109,10 +109,16 @@ def _report(sources: "list[Source]", as_json: bool) -> None:
         print(json.dumps({"folder": str(corpus_folder()), "sources": rows}))
         return
     cells = [
-        (source.name, state, source.repository, source.licence.split()[0])
+        (
+            source.name,
+            state,
+            "no" if source.extracted else "yes",
+            source.repository,
+            source.licence.split()[0],
+        )
         for source, state in states.items()
     ]
-    say(table(("source", "state", "repository", "licence"), cells), "")
+    say(table(("source", "state", "fetchable", "repository", "licence"), cells), "")
     say(f"Folder: {corpus_folder()}")
     if "extracted" in states.values():
-        say("An extracted source has no upstream file to fetch. docs/data.md says how to get it.")
+        say("An extracted source cannot be fetched. docs/data.md says why, and how to get it.")

@@ -66,16 +66,16 @@ def command(
 
 def _shipped(partial: bool) -> Path:
     """The shipped bundle is replaced only by one that saw the same sources."""
-    from perfmodel.cli.training_data import HOW_TO_GET
     from perfmodel.predictor.bundle import shipped_folder
+    from perfmodel.runs.sources import how_to_get
     from perfmodel.training.dataset import missing_sources
 
     if partial:
         raise BadInput("With --runs or --source, say where the bundle goes: --out FOLDER.")
     if missing := missing_sources():
         raise BadInput(
-            f"The shipped bundle needs sources that are not here: {', '.join(missing)}. "
-            f"{HOW_TO_GET} Or train on what is here, with --out FOLDER."
+            f"The shipped bundle needs sources that are not here. {how_to_get(missing)} "
+            "Or train on what is here, with --out FOLDER."
         )
     return shipped_folder()
 

@@ -8,12 +8,11 @@ import typer
 from perfmodel.cli.views.terminal import warn
 from perfmodel.predictor.run_table import RunTable, tabulate_runs
 from perfmodel.runs.files import read_runs
+from perfmodel.runs.sources import how_to_get
 from perfmodel.spec.errors import BadInput, either
 from perfmodel.spec.run import Run
 from perfmodel.training.audit import audit
 from perfmodel.training.dataset import missing_sources, public_runs
-
-HOW_TO_GET = "Run `perfmodel data fetch`, or name a folder of them in PERFMODEL_CORPUS."
 
 
 def gpu_runs(sources: Sequence[str] | None, files: Sequence[Path] | None = None) -> RunTable:
@@ -25,7 +24,7 @@ def gpu_runs(sources: Sequence[str] | None, files: Sequence[Path] | None = None)
             raise BadInput(f"--source {name!r}: no such source is here. Try {either(present)}.")
         runs = [run for run in runs if run.source in sources]
     elif missing := missing_sources():
-        warn([f"These sources are not here: {', '.join(missing)}. {HOW_TO_GET}"])
+        warn([f"Some sources are not here. {how_to_get(missing)}"])
     runs += file_runs(files or ())
     run_table = tabulate_runs([run for run in runs if run.job.hardware.gpu != "cpu"])
     count = len({run.source for run in run_table.runs})

@@ -1,6 +1,7 @@
 """The list of public sources, and where their files are on this machine."""
 
 import os
+from collections.abc import Collection
 from functools import cache
 from pathlib import Path
 
@@ -72,6 +73,23 @@ def corpus_folder() -> Path:
 def present_files(source: Source) -> list[Path]:
     folder = corpus_folder() / source.name
     return [folder / file.name for file in source.files if (folder / file.name).is_file()]
+
+
+def how_to_get(names: Collection[str]) -> str:
+    """What to do about sources that are not here. Only some can be fetched."""
+    wanted = [source for source in public_sources() if source.name in names]
+    advice = []
+    if fetchable := ", ".join(source.name for source in wanted if not source.extracted):
+        advice.append(
+            f"For {fetchable}: run `perfmodel data fetch`, or name a folder of them in "
+            "PERFMODEL_CORPUS."
+        )
+    if extracted := ", ".join(source.name for source in wanted if source.extracted):
+        advice.append(
+            f"These cannot be fetched, since no upstream file has their bytes: {extracted}. "
+            "If you have a copy, name its folder in PERFMODEL_CORPUS; see docs/data.md."
+        )
+    return " ".join(advice)
 
 
 def restated_source(path: Path) -> str | None:

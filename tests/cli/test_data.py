@@ -1,12 +1,18 @@
 import functools
 import http.server
 import json
+import re
 import threading
+from pathlib import Path
 
 import pytest
 
-from perfmodel.runs.sources import public_sources
+from benchmarks import unseen
+from perfmodel.runs.sources import how_to_get, public_sources
 from perfmodel.training.dataset import missing_sources, public_runs
+
+EXTRACTED = {source.name for source in public_sources() if source.extracted}
+FETCHABLE = {source.name for source in public_sources()} - EXTRACTED
 
 
 class Quiet(http.server.SimpleHTTPRequestHandler):
@@ -71,3 +77,36 @@ def test_a_corpus_folder_is_checked_against_the_pins_in_place_of_fetching(
     states = json.loads(cli("data", "fetch", "--json").stdout)["sources"]
     assert {each["state"] for each in states} == {"here"}
     assert not server.asked
+
+
+def test_the_list_says_which_sources_can_be_fetched_even_when_all_are_here(
+    main, shared, monkeypatch
+):
+    monkeypatch.setenv("PERFMODEL_CORPUS", str(shared / "corpus"))
+    listed = main("data", "list").stdout
+    assert set(re.findall(r"(?m)^(\S+) +here +no ", listed)) == EXTRACTED
+    assert set(re.findall(r"(?m)^(\S+) +here +yes ", listed)) == FETCHABLE
+
+
+def test_fetching_an_extracted_source_asks_for_nothing_and_says_why(main, server):
+    assert "cannot be fetched" in main("data", "fetch", "lambda-bert").stdout
+    assert not server.asked
+
+
+def test_no_one_is_told_to_fetch_what_cannot_be_fetched(main, monkeypatch):
+    monkeypatch.delenv("PERFMODEL_CORPUS", raising=False)
+    monkeypatch.setattr("perfmodel.cli.training_data.public_runs", list)
+    with pytest.raises(SystemExit) as stop:
+        unseen.public_run_table.__wrapped__()
+    for message in (main("train").stderr, main("evaluate").stderr, str(stop.value)):
+        to_fetch = re.search(r"For (.*): run `perfmodel data fetch`", message)[1]
+        others = re.search(r"cannot be fetched.*?: (.*?)\. ", message)[1]
+        assert (set(to_fetch.split(", ")), set(others.split(", "))) == (FETCHABLE, EXTRACTED)
+    assert "data fetch" not in how_to_get(EXTRACTED)
+    assert "cannot" not in how_to_get(FETCHABLE)
+
+
+def test_the_manual_lists_every_source_and_marks_only_those_to_fetch_that_can_be():
+    page = (Path(__file__).parents[2] / "docs" / "data.md").read_text("utf-8")
+    assert set(re.findall(r"(?m)^\| (\S+) \|", page)) >= EXTRACTED
+    assert set(re.findall(r"(?m)^\| (\S+) \|.*\| fetch \|$", page)) == FETCHABLE
