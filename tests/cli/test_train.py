@@ -7,6 +7,7 @@ import pytest
 
 import perfmodel
 from perfmodel.runs.sources import data_folder
+from tests.promises import surface
 
 FOUNDING = ["--source", "libai", "--source", "pco16", "--source", "pilot"]
 JOB = {"model": "gpt2", "hardware": {"gpu": "H100"}, "training": {"seq_len": 512}}
@@ -15,6 +16,11 @@ JOB = {"model": "gpt2", "hardware": {"gpu": "H100"}, "training": {"seq_len": 512
 @pytest.fixture(autouse=True)
 def no_corpus(monkeypatch):
     monkeypatch.delenv("PERFMODEL_CORPUS", raising=False)
+
+
+def released_fields_not_in(report, command):
+    released = json.loads(surface.SAMPLES.with_suffix(".json").read_text())["json"][command]
+    return set(released) - surface.paths_in(report)
 
 
 def recorded(database):
@@ -31,6 +37,7 @@ def test_training_repeats_resumes_its_tuning_and_is_recorded(cli, home, tmp_path
     (first, tried), (second, tried_again) = train("a", 2), train("b", 2)
     assert (tried, tried_again) == (2, 0)
     assert first["bundle"] == second["bundle"]
+    assert not released_fields_not_in(first, "train")
 
     client, runs = recorded(home / "mlflow.db")
     assert sorted(run.info.run_name for run in runs) == ["train", "train", "tune", "tune"]
@@ -52,7 +59,9 @@ def test_evaluating_scores_each_source_and_writes_the_page(cli, tmp_path, monkey
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path / 'team.db'}")
     page = tmp_path / "out" / "accuracy.md"
     result = cli("evaluate", *FOUNDING, "--hold-out", "source", "--page", page, "--json")
-    scores = json.loads(result.stdout)["held_out"]
+    report = json.loads(result.stdout)
+    assert not released_fields_not_in(report, "evaluate")
+    scores = report["held_out"]
     error = scores["source"]["memory"]["sources"]["libai"]["error"]
     assert error["prior"] < error["trees"]
     assert set(scores["calibrated"]["speed"]["sources"]) == {"libai"}

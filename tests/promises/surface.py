@@ -75,12 +75,11 @@ def paths_in(value, path=""):
     return {path}
 
 
-def json_fields():
+def json_fields(reports=REPORTS):
     with tempfile.TemporaryDirectory() as folder:
         options = {"cwd": folder, "env": os.environ | {"PERFMODEL_HOME": f"{folder}/home"}}
         printed = {
-            name: output("perfmodel", *words, "--json", **options)
-            for name, words in REPORTS.items()
+            name: output("perfmodel", *REPORTS[name], "--json", **options) for name in reports
         }
     return {
         name: sorted(paths_in(json.loads(text.splitlines()[0]))) for name, text in printed.items()

@@ -14,16 +14,22 @@ OFFERED = json.loads((HERE / "0e6a9ef.json").read_text())
 WORDS = json.loads((HERE / "0e6a9ef-words.json").read_text())
 JOB = {"model": "gpt2", "hardware": {"gpu": "H100"}, "training": {"seq_len": 512}}
 NO_VALUE = [["nothing takes this"]]  # so the error shows which field a name has reached
+FITTING = {"train", "evaluate"}  # slow, so tests/cli/test_train.py checks the JSON of its own runs
+
+
+def quick_json_fields():
+    return surface.json_fields([name for name in surface.REPORTS if name not in FITTING])
 
 
 @pytest.mark.parametrize(
     ("kind", "now"),
-    [("flags", surface.flags), ("json", surface.json_fields), ("python", surface.python_names)],
+    [("flags", surface.flags), ("json", quick_json_fields), ("python", surface.python_names)],
 )
 def test_every_released_name_is_still_offered(kind, now, monkeypatch):
     monkeypatch.delenv("PERFMODEL_CORPUS", raising=False)
     offered = now()
-    gone = {owner: set(names) - set(offered[owner]) for owner, names in OFFERED[kind].items()}
+    owners = OFFERED[kind].keys() - (FITTING if kind == "json" else set())
+    gone = {owner: set(OFFERED[kind][owner]) - set(offered[owner]) for owner in owners}
     assert {owner: names for owner, names in gone.items() if names} == {}
 
 

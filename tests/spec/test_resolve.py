@@ -142,7 +142,7 @@ def test_no_value_in_any_field_is_a_fault_of_ours(value):
 def test_a_resolved_job_is_a_valid_job_file_for_itself(resolved):
     assert resolve(resolved.to_dict()) == resolved
     assert revise(resolved, {}) == resolved
-    jsonschema.validate(resolved.to_dict(), SCHEMA)
+    VALIDATOR.validate(resolved.to_dict())
 
 
 def test_a_revision_keeps_the_global_batch():
@@ -156,6 +156,7 @@ def test_a_revision_derives_again_what_only_followed():
 
 
 SCHEMA = json.loads((ROOT / "perfmodel" / "job.schema.json").read_text())
+VALIDATOR = jsonschema.validators.validator_for(SCHEMA)(SCHEMA)
 
 
 def test_the_shipped_schema_is_current():
