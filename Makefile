@@ -5,6 +5,10 @@ VENV ?= .venv
 LOWEST := $(VENV)-lowest
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+# Tests start hundreds of interpreters. Under PYTHONDONTWRITEBYTECODE each would compile it all anew.
+COMPILE := -m compileall -q perfmodel collectors
+# tests/conftest.py puts the slow files first, and xdist must keep that order.
+WORKERS := -n 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo test lint lowest schema
 
@@ -12,7 +16,8 @@ demo: $(VENV)/core
 	$(BIN)/perfmodel predict examples/llama-8b.yaml
 
 test: $(VENV)/dev
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/python $(COMPILE)
+	$(BIN)/pytest $(WORKERS)
 
 lint: $(VENV)/dev
 	$(BIN)/ruff check .
@@ -22,7 +27,8 @@ lint: $(VENV)/dev
 
 # The commands that need no torch, on the lowest versions that pyproject.toml admits.
 lowest: $(LOWEST)/ready
-	$(LOWEST)/bin/pytest -n 2 --dist loadfile tests/test_core_commands.py tests/machine tests/runs \
+	$(LOWEST)/bin/python $(COMPILE)
+	$(LOWEST)/bin/pytest $(WORKERS) tests/test_core_commands.py tests/machine tests/runs \
 		tests/promises/test_stored_files.py tests/readers/test_real_configs.py \
 		$(foreach name,calibrate check_each data plan predict runs,tests/cli/test_$(name).py)
 

@@ -8,6 +8,19 @@ import pytest
 from hypothesis import settings
 
 ROOT = Path(__file__).parent.parent
+# Files with few tests that take long. Started last, they would leave the other worker idle.
+SLOW = (
+    "tests/notebooks/",
+    "tests/training/test_unseen_runs.py",
+    "tests/cli/test_train.py",
+    "tests/cli/test_collect",
+    "tests/collectors/",
+    "tests/trace/",
+    "tests/hooks/",
+    "tests/launch/",
+    "tests/physics/test_time_fit.py",
+    "tests/test_wheel.py",
+)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -15,6 +28,7 @@ settings.load_profile("seeded")
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # idle BLAS threads spin on the other worker's core
 
 
 @pytest.fixture(autouse=True)
@@ -55,7 +69,6 @@ def main(monkeypatch, capfd):
     def run(*args):
         monkeypatch.setattr(sys, "argv", ["perfmodel", *map(str, args)])
         monkeypatch.setattr(program, "gc", mock.Mock())  # its settings suit a process that ends
-        monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")
         capfd.readouterr()
         try:
             program.main()
@@ -65,6 +78,10 @@ def main(monkeypatch, capfd):
         return subprocess.CompletedProcess(args, status, *capfd.readouterr())
 
     return run
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.nodeid.startswith(SLOW))
 
 
 def pytest_sessionfinish(session):
