@@ -84,7 +84,7 @@ def test_phi3_visions_settings_become_a_job_with_images(imported):
         ("[1, 2]", "Write one JSON object a line"),
         ('{"id": "a", "id": "b"}', "'id' is given twice"),
         ({"jobs": JOB, "measured": {"step_time_s": 1}}, "job is missing"),
-        (RUN | {"job": JOB | {"model": "gtp2"}}, "gtp2"),
+        (RUN | {"job": JOB | {"hardware": {"gpu": "T44"}}}, "T44"),
         (phi3() | {"settings": "as above"}, "settings is 'as above'"),
         (phi3() | {"measured": None}, "measured is"),
         (phi3("lots"), "memory_gib is 'lots'"),
