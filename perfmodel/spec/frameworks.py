@@ -50,7 +50,6 @@ class Habits(Struct, frozen=True, kw_only=True, cache_hash=True):
     stops_early: bool = False  # a checkpoint reruns only what the backward pass needs
     regathers_inputs: bool = False  # with sp, a linear map gathers its input again in backward
     fp32_adapters: bool = False
-    upcast_frozen: bool = False
     unpacks_in_python: bool = False  # 4-bit weights, with no kernel of their own
 
     # The head and the loss
@@ -101,8 +100,8 @@ _LIKE_MEGATRON = Habits(
     fp32_reduce=True,
 )
 FRAMEWORKS: dict[Framework, Habits] = {
-    # modeling_llama.py, loss/loss_utils.py and trainer.py; peft's autocast_adapter_dtype and
-    # prepare_model_for_kbit_training. The Trainer accumulates under accelerate's no_sync.
+    # modeling_llama.py, loss/loss_utils.py and trainer.py; peft's autocast_adapter_dtype.
+    # The Trainer accumulates under accelerate's no_sync.
     "transformers": Habits(
         other_names="hf huggingface hugging-face trainer trl axolotl llama-factory llamafactory "
         "peft accelerate ms-swift",
@@ -114,7 +113,6 @@ FRAMEWORKS: dict[Framework, Habits] = {
         grouped_experts=True,
         gathers_logits=True,
         fp32_adapters=True,
-        upcast_frozen=True,
         loss_style="upcast",
         chunk_style="discarded",
         copies_logits=True,
@@ -229,7 +227,6 @@ FRAMEWORKS["unsloth"] = replace(
     mixer_kernels=True,
     fused_adapters=True,
     offloads_checkpoints=True,
-    upcast_frozen=False,
 )
 _BY_NAME = {
     word: name

@@ -63,7 +63,6 @@ def settled_of(job: Job) -> Settled:
         job.parallel.engine,
         job.training.precision,
         job.hardware.gpu == "cpu",
-        job.training.quantization in ("nf4", "int8"),
         _stated(job),
     )
 
@@ -74,7 +73,6 @@ def _settle(
     engine: Engine,
     precision: Precision,
     on_cpu: bool,
-    bitsandbytes: bool,
     stated: tuple[Any, ...],
 ) -> Settled:
     values = dict(zip(_KEYS, stated, strict=True))
@@ -95,9 +93,7 @@ def _settle(
     # FSDP's mixed precision reduces in the compute dtype, unless the framework says otherwise.
     reduced = ("fp32" if habits.fp32_reduce else compute) if fsdp else gradients
     # DeepSpeed casts the whole module to 16 bits, and runs it without autocast.
-    own_dtypes = not deepspeed
-    adapters: Dtype = "fp32" if habits.fp32_adapters and own_dtypes else weights
-    upcasts = habits.upcast_frozen and bitsandbytes and own_dtypes and not fsdp
+    adapters: Dtype = "fp32" if habits.fp32_adapters and not deepspeed else weights
     habitual_autocast = habits.always_autocast and not (deepspeed or on_cpu)
     return Settled(
         habits=habits,
@@ -106,7 +102,8 @@ def _settle(
         tf32=given("tf32", habits.tf32),
         grad_dtype=gradients,
         adapter_dtype=given("adapter_dtype", adapters),
-        upcast_frozen=given("upcast_frozen", upcasts),
+        # Only a script that calls peft's prepare_model_for_kbit_training leaves them in fp32.
+        upcast_frozen=given("upcast_frozen", False),
         fused_kernels=given("fused_kernels", habits.fused_kernels),
         fused_norm=given("fused_norm", habits.norm == "fused" or bool(values["fused_kernels"])),
         loss_style=given("loss_style", habits.loss_style),

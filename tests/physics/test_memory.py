@@ -119,7 +119,6 @@ NEEDS_LESS = [
     (LORA, {"training.adapter_dtype": "bf16"}),
     (LORA | CHECKPOINTED, {"training.method": "qlora"}),
     ({"training.quantization": "int8"} | SHORT, {"training.quantization": "gptq4"}),
-    ({"training.method": "qlora"}, {"training.upcast_frozen": False}),
     (SHORT | {"framework": "torchtune", "training.method": "qlora"}, {"training.compile": True}),
     (LORA, {"training.loss": "chunked"}),
     (LORA, {"training.loss": "fused"}),
@@ -151,6 +150,7 @@ NEEDS_LESS = [
     (IMAGES | {"model": "swin-tiny"}, CHECKPOINTED),
 ]
 NEEDS_MORE = [
+    ({"training.method": "qlora"}, {"training.upcast_frozen": True}),
     ({}, {"training.grad_accum": 2}),
     (LORA, {"training.lora_dropout": 0.1}),
     (LORA, {"training.train_embeddings": True}),

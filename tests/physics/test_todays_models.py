@@ -214,6 +214,7 @@ def test_a_dense_mask_takes_the_square_of_the_length():
 
 def test_unsloth_fits_an_8b_model_where_transformers_does_not():
     job = {"gpu": "RTX 3060", "training__method": "qlora", "training__recompute": "full"}
+    job["training__micro_batch"] = 2
     assert answer(**job, framework="unsloth").verdict == "fits"
     assert answer(**job).verdict == "oom"
 
