@@ -25,6 +25,9 @@ HALF = 2
 BYTE = 1
 INDEX = 8
 
+# With fewer on a stage, one eager layer could outweigh all that recomputation saves.
+_LAYERS_THAT_PAY = 8
+
 # How routed experts run. grouped: one product for all. modules: a Python loop over modules of
 # their own. slices: a Python loop over the slices of one parameter.
 Experts = Literal["grouped", "modules", "slices"]
@@ -112,6 +115,9 @@ class Choices(Struct, frozen=True, kw_only=True, cache_hash=True):
     dispatcher: Dispatcher
     gates_shared_expert: bool
     clamps_gate: bool
+    weighs_in_activation: (
+        bool  # its kernel applies the routing weights; no compiler moves them there
+    )
     fp32_router: bool
     fp32_routing: bool  # the weights with which the experts' outputs are added up
     merges_adapters: bool  # of stacked experts: into a copy of their weights, in every pass
@@ -192,7 +198,9 @@ def batch_of(job: Job, length: float) -> Batch:
 def at_any_size(job: Job) -> Job:
     """The job without its batch and length, so that a sweep over those shares what is cached."""
     training, parallel = job.training, job.parallel
-    enough = training.grad_accum if parallel.schedule == "gpipe" else 2 * parallel.pp + 2
+    buffered = parallel.pp > 1 and FRAMEWORKS[job.framework].buffers_micro_batches
+    each_counts = buffered or parallel.schedule == "gpipe"
+    enough = training.grad_accum if each_counts else 2 * parallel.pp + 2
     bare = replace(
         training,
         seq_len=1,
@@ -230,7 +238,7 @@ def choices_of(job: Job, batch: Batch) -> Choices:
     narrow = _narrow_size(job)
 
     frozen = training.method != "full"
-    compiled = training.compile or habits.static_graph
+    compiled = habits.static_graph or (training.compile and not _layers_stay_eager(job))
     classifies = training.objective == "classification" or structure.reads_images
     lacks_flash = not cpu and (training.precision == "fp32" or not gpu.bf16)
     capped = model.attention_softcap and habits.writes_out_softcap and training.attention == "sdpa"
@@ -309,6 +317,7 @@ def choices_of(job: Job, batch: Batch) -> Choices:
         gates_shared_expert="gated-shared-expert" in code,
         fp32_router=fp32_router,
         fp32_routing=fp32_router or "fp32-routing" in code,
+        weighs_in_activation=settled.fused_kernels,
         clamps_gate="clamped-gate" in code,
         # Stacked experts are bare parameters, which peft adapts with its ParamWrapper.
         merges_adapters=habits.transformers_models and not habits.fused_adapters,
@@ -318,7 +327,7 @@ def choices_of(job: Job, batch: Batch) -> Choices:
         loss=training.loss,
         loss_style=settled.loss_style,
         chunk_style=settled.chunk_style,
-        compiles_loss=compiled and settled.compile_loss,
+        compiles_loss=(training.compile or habits.static_graph) and settled.compile_loss,
         gathers_logits=parallel.tp > 1 and not settled.split_logits,
         reference_pass=training.objective == "dpo" and not training.reference_free,
         tp=parallel.tp,
@@ -368,6 +377,18 @@ def _code_of(job: Job) -> list[str]:
     return architecture_code(job.model.architecture or STRUCTURES[job.model.family].architecture)
 
 
+def _layers_stay_eager(job: Job) -> bool:
+    """A graph break inside a checkpoint leaves all of it uncompiled, and transformers' flash
+    attention breaks the graph (modeling_flash_attention_utils.py reads the lengths on the host)."""
+    training = job.training
+    return (
+        FRAMEWORKS[job.framework].transformers_models
+        and training.attention == "flash"
+        and (training.recompute, training.recompute_fraction) == ("full", 1)
+        and job.model.layers >= _LAYERS_THAT_PAY * job.parallel.pp
+    )
+
+
 def _keeps_master_weights(job: Job) -> bool:
     """FSDP keeps none: its shards are the fp32 copy."""
     precision = job.training.precision
@@ -388,7 +409,7 @@ def _narrow_size(job: Job) -> float:
 
 
 def _norm_style(job: Job, settled: Settled, code: list[str]) -> NormStyle:
-    if job.training.compile:
+    if job.training.compile and not _layers_stay_eager(job):
         return "fused"
     if settled.fused_norm:  # on a CPU, torch's rms_norm is a composite of plain operators
         return "late-cast" if job.hardware.gpu == "cpu" else "fused"

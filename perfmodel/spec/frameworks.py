@@ -78,6 +78,8 @@ class Habits(Struct, frozen=True, kw_only=True, cache_hash=True):
     # ZeRO-1 reduces after the backward pass, and gathers each tensor by itself through flat copies.
     syncs_by_tensor: bool = False
     stages_by_cost: bool = False  # the head counts when layers are dealt to pipeline stages
+    frees_stage_outputs: bool = False  # once they are sent (Megatron's deallocate_output_tensor)
+    buffers_micro_batches: bool = False  # each has receive buffers (torch's pipelining/stage.py)
     sets_host_threads: bool = False  # an update on the host gets several, under torchrun too
     wraps_adapters: bool = False  # FSDP1 makes a unit of each, as peft's policy has it
     ends_in_root: bool = True  # FSDP gathers the embeddings and the head as one unit
@@ -151,6 +153,7 @@ FRAMEWORKS: dict[Framework, Habits] = {
         compiles_loss=False,
         optimizer_impl="fused",
         fp32_reduce=True,
+        buffers_micro_batches=True,
         ends_in_root=False,
     ),
     # model.py, finetune/{full,lora}.py and chunked_cross_entropy in utils.py; Fabric's precision
@@ -184,6 +187,7 @@ FRAMEWORKS: dict[Framework, Habits] = {
         accumulates_in_place=True,
         overlap=False,
         copies_to_buckets=False,
+        frees_stage_outputs=True,
     ),
     # models/{llama,base}.py, optim/{gradient_accumulator,zero}.py, tensor_parallel/functional.py.
     "nanotron": replace(
@@ -210,6 +214,7 @@ FRAMEWORKS: dict[Framework, Habits] = {
         vocab_multiple=128,
         optimizer_impl="fused",
         copies_to_buckets=False,
+        frees_stage_outputs=True,
         static_graph=True,
     ),
     "other": Habits(sharded_engine="deepspeed", optimizer_impl="fused", fused_kernels=True),

@@ -15,12 +15,15 @@ BASE = {
 }
 WEIGHTS = count_parameters(resolve(BASE).model)
 LOGITS = 8192 * 128256
+HIDDEN_STATE = 8192 * 4096 * 2
 
 SHORT = {"training.seq_len": 16}
 LORA = {"training.method": "lora"}
 CHECKPOINTED = {"training.recompute": "full"}
 DPO = LORA | {"training.objective": "dpo"}
 MEGATRON = {"framework": "megatron"}
+TITAN = {"framework": "torchtitan"}
+COMPILED = {"training.compile": True}
 PIPELINE = MEGATRON | {"parallel.pp": 4, "training.grad_accum": 16}
 FSDP = {"parallel.engine": "fsdp2"}
 ZERO_2 = {"parallel.zero": 2}
@@ -95,6 +98,57 @@ def test_the_fullest_stage_is_the_first_unless_the_logits_outweigh_it():
     for fields, rank in (({}, "first"), (CHECKPOINTED | {"training.micro_batch": 4}, "last")):
         whole = peak_bytes(estimate(PIPELINE, fields))
         assert whole == peak_bytes(estimate(PIPELINE, fields, rank=rank))
+
+
+def activations(*changes, rank="fullest"):
+    moments = estimate(*changes, rank=rank).moments
+    return max(moment.batch.get("activations", 0) for moment in moments)
+
+
+def test_only_megatrons_own_schedule_frees_the_outputs_that_it_has_sent():
+    def first_stage(engine):
+        return activations(PIPELINE, CHECKPOINTED, {"parallel.engine": engine}, rank="first")
+
+    assert first_stage("deepspeed") - first_stage("megatron") == 4 * HIDDEN_STATE
+
+
+def test_torchs_pipeline_has_a_receive_buffer_for_every_micro_batch():
+    few, many = (
+        activations(PIPELINE, TITAN, {"training.grad_accum": count}, rank="first")
+        for count in (16, 48)
+    )
+    assert many - few == 32 * HIDDEN_STATE
+
+
+def test_sequence_parallelism_gathers_an_input_again_for_its_weights_gradient():
+    def working(method):
+        split = MEGATRON | {"parallel.tp": 8, "parallel.sp": True, "training.method": method}
+        return max(moment.batch.get("working space", 0) for moment in estimate(split).moments)
+
+    assert working("full") > 3 * HIDDEN_STATE  # it, its gradient, and the other matrix's
+
+
+def test_a_compiler_does_not_keep_the_product_that_ends_a_layer():
+    fields = TITAN | {"training.recompute": "selective"}
+    saved = activations(fields, {"training.fused_kernels": True}) - activations(fields, COMPILED)
+    assert saved == 32 * HIDDEN_STATE
+
+
+def test_a_compiler_keeps_the_experts_outputs_which_fused_kernels_need_not():
+    fields = TITAN | MIXTRAL
+    kept = activations(fields, COMPILED) - activations(fields, {"training.fused_kernels": True})
+    assert kept == 32 * 2 * 2 * HIDDEN_STATE  # of two experts, before and after they are reordered
+
+
+@pytest.mark.parametrize(("attention", "is_eager"), [("flash", True), ("sdpa", False)])
+def test_flash_attention_leaves_transformers_checkpoints_uncompiled(attention, is_eager):
+    fields = LORA | CHECKPOINTED | {"training.attention": attention, "training.loss": "chunked"}
+    assert (terms(fields, COMPILED) == terms(fields)) == is_eager
+
+
+def test_a_compiled_head_pads_the_gradient_of_an_odd_vocabulary():
+    fields = COMPILED | {"model": "gpt2", "training.seq_len": 1024, "training.micro_batch": 8}
+    assert terms(fields)["logits"] == 3 * 2 * 8192 * 50257
 
 
 NEEDS_LESS = [

@@ -132,7 +132,7 @@ def _combine(model: Model, choices: Choices, slots: float, at_once: float) -> Op
         weighted = FP32 * model.hidden if choices.fp32_routing else outputs
         summed = outputs if choices.autocast else 0.0  # autocast's sum is in fp32, and is cast back
         combine = Operator(saved=2 * outputs, forward=weighted, backward=2 * weighted + summed)
-    elif choices.fused:
+    elif choices.weighs_in_activation:
         combine = Operator(forward=2 * outputs, backward=2 * outputs)
     else:
         combine = Operator(saved=2 * outputs, backward=outputs)

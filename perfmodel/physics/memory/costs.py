@@ -35,6 +35,8 @@ def layer_cost(layer: Layer, piles: bool) -> LayerCost:
     if not layer.backward:
         return LayerCost(forward=tuple(size.plus(given) for size in forward))
     products = [op.product for op in operators if op.product]
+    if choices.compiled:  # the last one only feeds the stream, so the compiler drops it
+        products = products[:-1]
     kept = sum(products[::2]) + sum([op.attended for op in operators])
     saves_input = norm_saves_input(model, choices) and not choices.structure.post_norm
     # A recomputation starts when the last block's gradient has been split off the stream's.

@@ -7,6 +7,7 @@ from msgspec import Struct
 from perfmodel.physics.choices import is_fsdp
 from perfmodel.physics.memory import states
 from perfmodel.physics.memory.engines import ENGINES, MIB, Holdings
+from perfmodel.physics.memory.pipeline import hidden_states_at_edges
 from perfmodel.physics.memory.places import Finished, StageLayers, stage_layers_of
 from perfmodel.physics.memory.rank import Rank
 from perfmodel.physics.memory.size import NOTHING, Size
@@ -37,7 +38,7 @@ class Formula(Struct, frozen=True, gc=False):
 class RankFormulas(Struct, frozen=True, kw_only=True, gc=False):
     moments: list[Formula]
     host: Size
-    short_lived: float  # state that is allocated and freed in every step
+    short_lived: float  # state that is allocated and freed in every step, but for `side_streams`
     side_streams: float  # state in blocks that nothing else can use
     exchanged: float  # bytes of one token that tensor parallelism gathers
     spare_logits: float  # bytes of one token
@@ -86,13 +87,14 @@ def rank_formulas(rank: Rank) -> RankFormulas:
     other_losses = (stage.losses_in_flight - 1) * loss.saved
     # The end stages are sent the batch, whose mask a checkpoint keeps until the backward pass.
     masks = rank.stacks.entry[0].mask * (stage.first or stage.last) * stage.in_flight
+    edges = hidden_states_at_edges(job, stage) * choices.stream * job.model.hidden / choices.sp
     step = Step(
         rank=rank,
         held=held,
         resident=resident,
         layers=layers,
         kept_gathered=layers.finished.weights * held.keeps_gathered,
-        waiting=Size(token=entry + other_losses, pair=masks).plus(
+        waiting=Size(token=entry + other_losses + edges, pair=masks).plus(
             kept, (stage.in_flight - 1) * on_gpu
         ),
         on_gpu=on_gpu,
@@ -109,10 +111,11 @@ def rank_formulas(rank: Rank) -> RankFormulas:
     if job.training.eval_batch:
         moments += evaluation_moments(step)
     offloaded = NOTHING.plus(kept, stage.in_flight * (1 - on_gpu))
+    passing = fullest - sum(resident.values()) - held.gradients_at_rest
     return RankFormulas(
         moments=moments,
         host=Size(host, offloaded.token, offloaded.pair, offloaded.square),
-        short_lived=max(fullest - sum(resident.values()) - held.gradients_at_rest, 0.0),
+        short_lived=max(passing - held.on_side_streams, 0.0),
         side_streams=held.on_side_streams,
         exchanged=choices.compute * job.model.hidden * (choices.tp > 1),
         spare_logits=step.loss.spare,

@@ -43,6 +43,20 @@ def micro_batches_in_flight(job: Job, index: int) -> float:
     return min((warm_up + 1) / parallel.chunks, micro_batches)
 
 
+def hidden_states_at_edges(job: Job, stage: Stage) -> float:
+    """Those that the schedule holds, beside what the layers save."""
+    parallel, habits = job.parallel, FRAMEWORKS[job.framework]
+    if parallel.pp == 1 or parallel.schedule == "sequential":
+        return 0.0
+    receiving, sending = parallel.chunks - stage.first, parallel.chunks - stage.last
+    # An output stays until its gradient comes back.
+    outputs = stage.in_flight * sending
+    if parallel.engine == "deepspeed":  # each tensor-parallel rank keeps a part (pipe/engine.py)
+        return outputs / (1 if parallel.sp else parallel.tp)
+    buffers = job.training.grad_accum * (receiving + sending) * habits.buffers_micro_batches
+    return buffers + (0.0 if habits.frees_stage_outputs else outputs)
+
+
 def stages_to_check(job: Job, stacks: Stacks, which: Which) -> list[Stage]:
     parallel = job.parallel
     orders = stage_orders(job, stacks)

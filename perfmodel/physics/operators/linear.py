@@ -74,6 +74,8 @@ def column_parallel(choices: Choices, matrices: Sequence[Matrix], given: Tensor)
         operator = linear(choices, part, given, follows=bool(operators), saved_share=saved_share)
         if choices.casts_weights and not choices.compiled:
             operator.stream(kernels.CAST, choices.compute * matrix.inputs)
+        if saved_share < 1 and not choices.frozen:  # it is gathered again for the weights' gradient
+            operator.backward += choices.linear_input * matrix.inputs
         given = Tensor(given.size, operator.saves_input)
         operator.freed = (("norms", operator.saved),)  # the norm's output, which is its input
         operators.append(operator)

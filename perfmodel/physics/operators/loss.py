@@ -10,6 +10,7 @@ from perfmodel.spec.model import Model
 
 _CHUNKS = 8  # torchtune's num_output_chunks
 _LIGER_ROUNDING = 0.75  # on average, of rounding up to a power of two
+_ALIGNMENT = 16  # bytes of a row
 _KERNELS = {
     "upcast": Kernel(9, 13, 8),
     "plain": Kernel(6, 9, 4),
@@ -68,7 +69,7 @@ def loss(model: Model, choices: Choices, logits: float) -> Loss:
         operator.evaluating = max(operator.evaluating, (size + FP32 * choices.autocast) * logits)
     if habits.keeps_logits:
         operator.outliving = (FP32 if habits.slices_loss else size) * logits
-    if choices.loss != "chunked" or habits.slices_loss:
+    if habits.slices_loss or _widens_logits(choices):
         shifted = choices.loss == "fused" and habits.copies_logits  # a copy one token shorter
         operator.spare = (size * (size < FP32) + FP32 * shifted) * logits
 
@@ -83,6 +84,13 @@ def loss(model: Model, choices: Choices, logits: float) -> Loss:
     if model.logit_softcap and not is_fused:
         operator.stream(kernels.SOFTCAP, size * logits)
     return operator
+
+
+def _widens_logits(choices: Choices) -> bool:
+    """Whether a whole copy in fp32 takes the place of the head's own output."""
+    if choices.loss == "fused":
+        return choices.habits.copies_logits
+    return choices.loss == "standard" and not choices.compiles_loss
 
 
 def _logit(model: Model, choices: Choices) -> _Logit:
@@ -112,7 +120,9 @@ def _standard(model: Model, choices: Choices) -> _Logit:
     size, habits = choices.compute, choices.habits
     unwidened = size if size < FP32 else 0
     if choices.compiles_loss:  # the softmax is recomputed from the logits
-        return _Logit(size, size, 2 * size, size)
+        # Inductor pads a product's operands to its alignment, in a copy (fx_passes/pad_mm.py).
+        unaligned = model.vocab * size % _ALIGNMENT and choices.vocab_multiple == choices.tp
+        return _Logit(size, size, size * (3 if unaligned else 2), size)
     if choices.loss_style == "in-place":  # Megatron's _VocabParallelCrossEntropy
         return _Logit(FP32 + unwidened + FP32 * habits.copies_logits, FP32, FP32 + unwidened, size)
     upcasts = choices.loss_style == "upcast" and choices.structure.causal
