@@ -47,14 +47,13 @@ class Drivers(NamedTuple):
 @lru_cache(maxsize=1 << 15)
 def drivers_of(job: Job, rank: Which) -> Drivers:
     estimate = estimate_memory(job, rank)
-    share = allocator.waste_share(job)
     churn = max(estimate.churn, key=sum)
     return Drivers(
         peak_bytes(estimate),
         gpu_of(job.hardware).memory_gib * GIB,
-        tuple(share * size for size in allocator.cache_drivers(job, churn)),
+        allocator.cache_drivers(job, churn),
         allocator.context_drivers(job),
-        tuple(share * size for size in allocator.stranded_drivers(churn)),
+        allocator.stranded_drivers(job, churn),
     )
 
 

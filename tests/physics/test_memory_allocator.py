@@ -6,6 +6,7 @@ import pytest
 
 from perfmodel.physics.memory import estimate_memory, peak_bytes
 from perfmodel.physics.memory.allocator import DEFAULT_CONSTANTS, slack_of
+from perfmodel.physics.parameters import count_parameters
 from perfmodel.spec.resolve import resolve
 from perfmodel.spec.run import GIB, Measured, Run
 from perfmodel.training.fit_allocator import fit_allocator
@@ -17,6 +18,11 @@ BASE = {
     "training.method": "lora",
     "training.recompute": "full",
 }
+
+
+LOGITS = 4096 * 128256
+ONLY = dict.fromkeys(DEFAULT_CONSTANTS, 0.0)
+FSDP = {"hardware.gpus": 8, "parallel.engine": "fsdp2", "training.method": "full"}
 
 
 def slack(change, constants=DEFAULT_CONSTANTS):
@@ -44,8 +50,37 @@ def test_batches_of_varying_length_grow_the_cache_unless_it_is_emptied():
 
 def test_expandable_segments_waste_less():
     expandable, plain = slack({"training.expandable_segments": True}), slack({})
-    assert expandable.cached < plain.cached / 2
+    assert 2 * LOGITS < expandable.cached < plain.cached  # the 16-bit logits leave a hole
     assert expandable.stranded < plain.stranded / 2
+
+
+def test_a_loss_that_widens_no_logits_leaves_no_hole():
+    holes = ONLY | {"spare_logits": 1.0}
+    assert slack({}, holes).cached == 2 * LOGITS
+    assert slack({"training.compile": True}, holes).cached == 0
+
+
+def test_fsdp2s_gradients_leave_their_pool_idle_unless_they_accumulate_in_it():
+    pools = ONLY | {"side_streams": 1.0}
+    accumulating = {"training.grad_accum": 2, "parallel.unsharded_accumulation": False}
+    idle = slack(FSDP, pools).cached - slack(FSDP | accumulating, pools).cached
+    assert idle == pytest.approx(4 * count_parameters(resolve(BASE).model) / 8)
+    assert slack(FSDP | {"training.expandable_segments": True}, pools) == slack(FSDP, pools)
+
+
+def test_expert_parallelism_needs_room_for_uneven_routing():
+    uneven = ONLY | {"uneven": 1.0, "stranded_uneven": 1.0}
+    experts = {"hardware.gpus": 8, "model": "mixtral-8x7b", "framework": "megatron"}
+    spread = experts | {"parallel.ep": 8}
+    assert slack(experts, uneven).cached == 0
+    assert slack(spread, uneven).stranded > 4096 * 2 * 14336 * 2
+    assert slack(spread | {"training.expandable_segments": True}, uneven) == slack(spread, uneven)
+
+
+def test_a_pipelines_ends_share_a_tied_table_through_a_communicator_of_their_own():
+    pipeline = {"hardware.gpus": 2, "parallel.pp": 2, "framework": "megatron"}
+    tied, untied = (slack(pipeline | {"model.tied_embeddings": each}) for each in (True, False))
+    assert tied.context - untied.context == DEFAULT_CONSTANTS["communicator"]
 
 
 def test_collectives_cost_device_memory_by_their_link_and_their_peers():

@@ -29,9 +29,10 @@ CACHED = {
     "spare_logits": 1.0,
     "displaced": 1 / 2,  # the blocks of freed gradients are too small for logits
     "varying": 2.0,  # more for logits and working space, when batches differ in length
+    "uneven": 1.0,  # more working space on the rank whose experts are the busiest
 }
 # Bytes that emptying the cache cannot give back, for each of `stranded_drivers`.
-STRANDED = {"stranded_transient": 1 / 5, "stranded_lasting": 1 / 50}
+STRANDED = {"stranded_transient": 1 / 5, "stranded_lasting": 1 / 50, "stranded_uneven": 1.0}
 # Bytes outside the allocator, for each of `context_drivers`.
 CONTEXT = {
     "context": 600.0 * MIB,  # the driver's context and the libraries' kernels
@@ -65,45 +66,66 @@ def slack_of(job: Job, estimate: MemoryEstimate, constants: Mapping[str, float])
     cached = stranded = 0.0
     for churn in estimate.churn:
         cached = max(cached, sum(map(mul, _cached(constants), cache_drivers(job, churn))))
-        stranded = max(stranded, sum(map(mul, _stranded(constants), stranded_drivers(churn))))
-    share = waste_share(job)
+        stranded = max(stranded, sum(map(mul, _stranded(constants), stranded_drivers(job, churn))))
     context = sum(map(mul, _context(constants), context_drivers(job)))
-    return Slack(share * cached, share * min(stranded, cached), context)
+    return Slack(cached, min(stranded, cached), context)
 
 
 def cache_drivers(job: Job, churn: Churn) -> tuple[float, ...]:
     # Each batch that is longer than all before it needs new segments, and the old ones stay.
     varies = job.training.mean_seq_len is not None and not job.training.empties_cache
+    share = waste_share(job)
+    # However segments grow, each stream has its own, and a hole between live tensors stays.
+    caches = share > 0
     return (
-        churn.short_lived,
-        churn.side_streams,
-        churn.recorded,
-        churn.activations,
-        churn.working,
-        churn.exchanged,
-        churn.spare_logits,
-        min(churn.short_lived, churn.logits),
-        (churn.logits + churn.working) * varies,
+        share * churn.short_lived,
+        caches * churn.side_streams,
+        share * churn.recorded,
+        share * churn.activations,
+        share * churn.working,
+        share * churn.exchanged,
+        caches * churn.spare_logits,
+        share * min(churn.short_lived, churn.logits),
+        share * (churn.logits + churn.working) * varies,
+        _routed(job, churn),
     )
 
 
-def stranded_drivers(churn: Churn) -> tuple[float, float]:
+def stranded_drivers(job: Job, churn: Churn) -> tuple[float, ...]:
     """Large blocks that live for a moment are split by smaller tensors, which pin their segments.
     Blocks of the same few sizes in every step pack well."""
-    return churn.logits + churn.working, churn.short_lived + churn.side_streams + churn.activations
+    share = waste_share(job)
+    return (
+        share * (churn.logits + churn.working),
+        share * (churn.short_lived + churn.side_streams + churn.activations),
+        _routed(job, churn),
+    )
+
+
+def _routed(job: Job, churn: Churn) -> float:
+    """With expert parallelism a rank's tokens vary, and the pools grow to its worst layer and step:
+    Megatron logs that as the overload factor. No allocator saves bytes that are in use."""
+    return churn.working if job.parallel.ep > 1 and waste_share(job) else 0.0
 
 
 def context_drivers(job: Job) -> tuple[float, float]:
-    """A communicator for each kind of parallelism, and with several one for the whole world."""
+    """A communicator for each kind of parallelism, and with several one for the whole world.
+
+    A pipeline adds up the gradients' norm over all parts of the model, and a tied table's gradient
+    over its two ends, each in a group of its own (Megatron's parallel_state.py).
+    """
     p = job.parallel
     if job.hardware.gpus == 1 or (p.schedule == "sequential" and p.dp == 1):
         return 1.0, 0.0
     gpu = gpu_of(job.hardware)
     kinds = (p.dp > 1) + (p.tp > 1) + (p.pp > 1) + (p.cp > 1) + (p.ep > 1)
+    groups = kinds + (p.tp * p.pp * p.cp > 1)
+    if p.pp > 1:
+        groups += (p.tp > 1) + job.model.tied_embeddings
     exchanging = max(p.ep, p.cp if p.cp_mode == "all-to-all" else 1)
     peers = min(exchanging - 1, _MOST_PEERS) + _PIPELINE_PEERS * (p.pp > 1)
     channels = min(max(gpu.link_gbs / _A100_LINK_GBS, _FEWEST_CHANNELS), _MOST_CHANNELS)
-    return 1.0, channels * (kinds + (p.tp * p.pp * p.cp > 1) + _PEER * peers)
+    return 1.0, channels * (groups + _PEER * peers)
 
 
 def waste_share(job: Job) -> float:

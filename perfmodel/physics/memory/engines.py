@@ -211,18 +211,23 @@ def fsdp(rank: Rank) -> Holdings:
         else rank.temporaries(stepped, whole.largest * rank.share),
         host=gradients * offloaded,
     )
-    # FSDP2 flattens gradients on the compute stream (foreach_reduce); FSDP1 on one of its own.
-    flattened = held.buffers_in_backward + held.buffers_at_end
-    reduced = sharded + flattened * (job.parallel.engine == "fsdp1")
-    held.on_side_streams = reduced + (rank.gathered(whole) if keeps else root + 2 * layer)
-    held.recorded = held.on_side_streams * (job.parallel.engine == "fsdp1")
-    if job.parallel.engine == "fsdp1" and choices.frozen:
+    fsdp2 = job.parallel.engine == "fsdp2"
+    unsharded = rank.accumulates and (settled_of(job).unsharded_accumulation or job.parallel.pp > 1)
+    if fsdp2:
+        # Only two flat gathers are on another stream, and the weights are copied out of them
+        # (foreach_all_gather). Shards that accumulate keep their pool in use at every moment.
+        idle = 0.0 if rank.accumulates and not unsharded else sharded
+        held.on_side_streams = idle + max(root, layer) + layer
+    else:
+        flattened = held.buffers_in_backward + held.buffers_at_end
+        gathered = rank.gathered(whole) if keeps else root + 2 * layer
+        held.on_side_streams = held.recorded = sharded + flattened + gathered
+    if not fsdp2 and choices.frozen:
         # To reshard a frozen unit, FSDP1 hooks its inputs, and holds the hooks until the pass ends
         # (_register_post_backward_reshard_only_hook). Each input keeps its gradient too.
         held.kept_inputs = 2
-    if rank.accumulates and (settled_of(job).unsharded_accumulation or job.parallel.pp > 1):
+    if unsharded:
         # Under no_sync, FSDP1 keeps gradients as they come, and FSDP2 in the type it reduces in.
-        fsdp2 = job.parallel.engine == "fsdp2"
         held.gradients_before = whole.learned * reduce_size if fsdp2 else rank.fresh(whole)
     return held
 
