@@ -115,9 +115,7 @@ class Choices(Struct, frozen=True, kw_only=True, cache_hash=True):
     dispatcher: Dispatcher
     gates_shared_expert: bool
     clamps_gate: bool
-    weighs_in_activation: (
-        bool  # its kernel applies the routing weights; no compiler moves them there
-    )
+    weighs_in_activation: bool  # its own kernel applies the routing weights
     fp32_router: bool
     fp32_routing: bool  # the weights with which the experts' outputs are added up
     merges_adapters: bool  # of stacked experts: into a copy of their weights, in every pass
@@ -131,6 +129,7 @@ class Choices(Struct, frozen=True, kw_only=True, cache_hash=True):
     loss: Literal["standard", "fused", "chunked"]
     loss_style: LossStyle
     chunk_style: ChunkStyle
+    copies_logits: bool
     compiles_loss: bool
     gathers_logits: bool
     reference_pass: bool  # DPO also runs the reference model, or the policy with its adapters off
@@ -238,7 +237,7 @@ def choices_of(job: Job, batch: Batch) -> Choices:
     narrow = _narrow_size(job)
 
     frozen = training.method != "full"
-    compiled = habits.static_graph or (training.compile and not _layers_stay_eager(job))
+    compiled = habits.static_graph or compiles_layers(job)
     classifies = training.objective == "classification" or structure.reads_images
     lacks_flash = not cpu and (training.precision == "fp32" or not gpu.bf16)
     capped = model.attention_softcap and habits.writes_out_softcap and training.attention == "sdpa"
@@ -327,6 +326,7 @@ def choices_of(job: Job, batch: Batch) -> Choices:
         loss=training.loss,
         loss_style=settled.loss_style,
         chunk_style=settled.chunk_style,
+        copies_logits=settled.copies_logits,
         compiles_loss=(training.compile or habits.static_graph) and settled.compile_loss,
         gathers_logits=parallel.tp > 1 and not settled.split_logits,
         reference_pass=training.objective == "dpo" and not training.reference_free,
@@ -377,11 +377,11 @@ def _code_of(job: Job) -> list[str]:
     return architecture_code(job.model.architecture or STRUCTURES[job.model.family].architecture)
 
 
-def _layers_stay_eager(job: Job) -> bool:
+def compiles_layers(job: Job) -> bool:
     """A graph break inside a checkpoint leaves all of it uncompiled, and transformers' flash
     attention breaks the graph (modeling_flash_attention_utils.py reads the lengths on the host)."""
     training = job.training
-    return (
+    return training.compile and not (
         FRAMEWORKS[job.framework].transformers_models
         and training.attention == "flash"
         and (training.recompute, training.recompute_fraction) == ("full", 1)
@@ -409,7 +409,7 @@ def _narrow_size(job: Job) -> float:
 
 
 def _norm_style(job: Job, settled: Settled, code: list[str]) -> NormStyle:
-    if job.training.compile and not _layers_stay_eager(job):
+    if compiles_layers(job):
         return "fused"
     if settled.fused_norm:  # on a CPU, torch's rms_norm is a composite of plain operators
         return "late-cast" if job.hardware.gpu == "cpu" else "fused"

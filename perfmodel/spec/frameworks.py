@@ -217,7 +217,9 @@ FRAMEWORKS: dict[Framework, Habits] = {
         frees_stage_outputs=True,
         static_graph=True,
     ),
-    "other": Habits(sharded_engine="deepspeed", optimizer_impl="fused", fused_kernels=True),
+    "other": Habits(
+        sharded_engine="deepspeed", optimizer_impl="fused", fused_kernels=True, loss_style="upcast"
+    ),
 }
 # It patches transformers' models: models/llama.py, and kernels/{fast_lora,rms_layernorm}.py.
 FRAMEWORKS["unsloth"] = replace(

@@ -148,6 +148,7 @@ class Training(Struct, frozen=True, kw_only=True, cache_hash=True, omit_defaults
     fused_norm: bool | None = None  # RMSNorm is one kernel, and is not written out in fp32
     loss_style: LossStyle | None = None
     chunk_style: ChunkStyle | None = None
+    copies_logits: bool | None = None  # a fused or in-place loss is handed an fp32 copy of them
     selective: Selective | None = None
 
 

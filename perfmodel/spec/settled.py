@@ -36,6 +36,7 @@ class Settled(Struct, frozen=True, kw_only=True, cache_hash=True):
     fused_norm: bool
     loss_style: LossStyle
     chunk_style: ChunkStyle
+    copies_logits: bool
     selective: Selective
     grouped_experts: bool
     quantize_experts: bool
@@ -95,6 +96,9 @@ def _settle(
     # DeepSpeed casts the whole module to 16 bits, and runs it without autocast.
     adapters: Dtype = "fp32" if habits.fp32_adapters and not deepspeed else weights
     habitual_autocast = habits.always_autocast and not (deepspeed or on_cpu)
+    fused_kernels = given("fused_kernels", habits.fused_kernels)
+    # The norms go with the other kernels where a job departs from its framework in those.
+    fused_norm = habits.norm == "fused" if fused_kernels == habits.fused_kernels else fused_kernels
     return Settled(
         habits=habits,
         compute_dtype=compute,
@@ -104,10 +108,11 @@ def _settle(
         adapter_dtype=given("adapter_dtype", adapters),
         # Only a script that calls peft's prepare_model_for_kbit_training leaves them in fp32.
         upcast_frozen=given("upcast_frozen", False),
-        fused_kernels=given("fused_kernels", habits.fused_kernels),
-        fused_norm=given("fused_norm", habits.norm == "fused" or bool(values["fused_kernels"])),
+        fused_kernels=fused_kernels,
+        fused_norm=given("fused_norm", fused_norm),
         loss_style=given("loss_style", habits.loss_style),
         chunk_style=given("chunk_style", habits.chunk_style),
+        copies_logits=given("copies_logits", habits.copies_logits),
         selective=given("selective", habits.selective),
         grouped_experts=given("grouped_experts", habits.grouped_experts),
         quantize_experts=given("quantize_experts", True),

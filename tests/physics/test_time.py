@@ -145,7 +145,7 @@ def test_every_gpu_reaches_a_believable_share_of_its_peak(gpu):
         ({"method": "lora", "lora_targets": "qv"}, {"lora_targets": "all-linear"}, 1.05, 1.4),
         ({"method": "lora"}, {"lora_dropout": 0.1}, 1.001, 1.15),
         ({"method": "lora"}, {"train_embeddings": True}, 1.02, 1.2),
-        ({"method": "lora"}, {"method": "qlora"}, 1.05, 1.5),
+        ({"method": "lora"}, {"method": "qlora", "upcast_frozen": True}, 1.05, 1.5),
         ({"method": "qlora"}, {"quantization": "int8"}, 1.02, 1.6),
         ({"grad_accum": 16}, {"objective": "dpo"}, 2.3, 2.8),
         ({"objective": "dpo", "grad_accum": 16}, {"reference_free": True}, 0.7, 0.82),

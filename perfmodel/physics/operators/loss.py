@@ -70,7 +70,7 @@ def loss(model: Model, choices: Choices, logits: float) -> Loss:
     if habits.keeps_logits:
         operator.outliving = (FP32 if habits.slices_loss else size) * logits
     if habits.slices_loss or _widens_logits(choices):
-        shifted = choices.loss == "fused" and habits.copies_logits  # a copy one token shorter
+        shifted = choices.loss == "fused" and choices.copies_logits  # a copy one token shorter
         operator.spare = (size * (size < FP32) + FP32 * shifted) * logits
 
     if choices.gathers_logits:
@@ -89,7 +89,7 @@ def loss(model: Model, choices: Choices, logits: float) -> Loss:
 def _widens_logits(choices: Choices) -> bool:
     """Whether a whole copy in fp32 takes the place of the head's own output."""
     if choices.loss == "fused":
-        return choices.habits.copies_logits
+        return choices.copies_logits
     return choices.loss == "standard" and not choices.compiles_loss
 
 
@@ -117,14 +117,14 @@ def _sliced(choices: Choices) -> _Logit:
 
 def _standard(model: Model, choices: Choices) -> _Logit:
     """log_softmax saves its output, and its backward holds two gradients of that size."""
-    size, habits = choices.compute, choices.habits
+    size = choices.compute
     unwidened = size if size < FP32 else 0
     if choices.compiles_loss:  # the softmax is recomputed from the logits
         # Inductor pads a product's operands to its alignment, in a copy (fx_passes/pad_mm.py).
         unaligned = model.vocab * size % _ALIGNMENT and choices.vocab_multiple == choices.tp
         return _Logit(size, size, size * (3 if unaligned else 2), size)
     if choices.loss_style == "in-place":  # Megatron's _VocabParallelCrossEntropy
-        return _Logit(FP32 + unwidened + FP32 * habits.copies_logits, FP32, FP32 + unwidened, size)
+        return _Logit(FP32 + unwidened + FP32 * choices.copies_logits, FP32, FP32 + unwidened, size)
     upcasts = choices.loss_style == "upcast" and choices.structure.causal
     if upcasts or size == FP32 or (choices.cpu and choices.autocast):
         capped = size * model.logit_softcap  # tanh saves its output
@@ -137,7 +137,7 @@ def _standard(model: Model, choices: Choices) -> _Logit:
 def _fused(choices: Choices) -> _Logit:
     """The kernel writes the gradient over the logits; a compiled loss writes it beside them."""
     size = choices.compute
-    if choices.habits.copies_logits:
+    if choices.copies_logits:
         return _Logit(2 * FP32, FP32, 2 * FP32, size)
     return _Logit(size, size, size * (1 + (choices.loss_style == "upcast")), size)
 
