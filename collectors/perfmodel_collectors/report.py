@@ -46,6 +46,7 @@ def run_of(order: Order, reports: list[Report]) -> dict[str, Any]:
         raise Refused(lead.error)
     job = copy.deepcopy(order.written)
     job["hardware"].update(lead.hardware)
+    ended = datetime.now(timezone.utc).isoformat(timespec="seconds")
     run = {
         **order.metadata,
         "id": f"{order.id}-{uuid.uuid4().hex[:8]}",
@@ -53,7 +54,7 @@ def run_of(order: Order, reports: list[Report]) -> dict[str, Any]:
         "job": job,
         "measured": {"outcome": lead.outcome},
         "backend": order.job.framework,
-        "measured_at": datetime.now(timezone.utc).isoformat(timespec="seconds"),
+        **dict.fromkeys(("date", "measured_at"), ended),
         **lead.facts,
     }
     if any(report.shared_gpu for report in reports):

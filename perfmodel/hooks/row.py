@@ -4,7 +4,6 @@ import math
 import statistics
 import uuid
 from collections.abc import Sequence
-from datetime import datetime, timezone
 from typing import Any
 
 import msgspec
@@ -32,7 +31,7 @@ from perfmodel.spec.job import Job, tokens_per_step
 from perfmodel.spec.model import IMAGE_FAMILIES
 from perfmodel.spec.resolve import resolve_draft
 from perfmodel.spec.revision import revise
-from perfmodel.spec.run import GIB, Label, Measured, Outcome, Run
+from perfmodel.spec.run import DATE, GIB, Label, Measured, Outcome, Run, now
 
 _WARM_UP = 2  # timed steps left out, where the run has as many again
 _PAUSE = 5  # a step this many times the median's length held an evaluation or a checkpoint
@@ -113,7 +112,7 @@ def row_of(request: Request, world: World, reports: Sequence[Report]) -> Run:
     if own.most_batch_tokens is None and (not seen or job.training.grad_accum > 1):
         assumed += [SEQ_LEN] * (job.model.family not in IMAGE_FAMILIES)
     metadata = {
-        "recorded": datetime.now(timezone.utc).isoformat(timespec="seconds"),
+        **dict.fromkeys((DATE, "recorded"), now()),
         "steps": own.steps,
         "ranks_heard": len(reports),
         "versions": own.versions,

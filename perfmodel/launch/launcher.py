@@ -1,12 +1,11 @@
 """What the collect loop asks of whatever runs its jobs."""
 
 import uuid
-from datetime import datetime, timezone
 from typing import Protocol
 
 from perfmodel.spec.errors import BadInput
 from perfmodel.spec.job import Job
-from perfmodel.spec.run import Measured, Run
+from perfmodel.spec.run import DATE, Measured, Run, now
 
 ERROR_CHARACTERS = 2000
 
@@ -43,7 +42,7 @@ def failed_run(job: Job, cause: str, error: str) -> Run:
     metadata = {
         "cause": cause,
         "error": error[-ERROR_CHARACTERS:].strip(),
-        "measured_at": datetime.now(timezone.utc).isoformat(timespec="seconds"),
+        **dict.fromkeys((DATE, "measured_at"), now()),
     }
     measured = Measured(outcome="failed")
     return Run(id=uuid.uuid4().hex[:16], job=job, measured=measured, metadata=metadata)

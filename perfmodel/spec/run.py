@@ -1,5 +1,6 @@
 """A run: a job and what was measured of it."""
 
+from datetime import datetime, timezone
 from typing import Any, Literal
 
 from msgspec import Struct, field
@@ -7,6 +8,7 @@ from msgspec import Struct, field
 from perfmodel.spec.job import Job, tokens_per_step
 
 GIB = 1 << 30
+DATE = "date"  # the key of a run's metadata that says when it ran
 
 Outcome = Literal["ok", "oom", "failed"]
 MemoryKind = Literal["allocated", "reserved", "device", "unknown"]
@@ -42,6 +44,26 @@ class Run(Struct, frozen=True, kw_only=True):
     assumed: tuple[str, ...] = ()  # dotted job fields that the source does not state
     set_aside: dict[Label, str] = field(default_factory=dict)  # labels not to use, and why
     metadata: dict[str, Any] = field(default_factory=dict)
+
+
+def date_of(run: Run) -> datetime | None:
+    return as_date(run.metadata.get(DATE))
+
+
+def as_date(value: object) -> datetime | None:
+    """None unless it is ISO 8601. A time without a zone is taken as UTC."""
+    from dateutil.parser import isoparse
+
+    try:
+        date: datetime = isoparse(str(value).strip())
+        return date.replace(tzinfo=date.tzinfo or timezone.utc).astimezone(timezone.utc)
+    except (ValueError, OverflowError):
+        return None
+
+
+def now() -> str:
+    """The date of a run that has just ended."""
+    return datetime.now(timezone.utc).isoformat(timespec="seconds")
 
 
 def step_seconds(run: Run) -> float | None:
