@@ -82,6 +82,7 @@ def add_trained(draft: Draft, model: Any, core: Any, shape: Model) -> None:
 
 def _doubt(draft: Draft, what: str, might_be: dict[str, Any]) -> None:
     draft.unmodelled.append(what)
+    draft.effects[what] = "none"  # the question bounds it
     draft.open_questions.append(OpenQuestion(f"Not modelled: {what}.", (might_be,)))
 
 

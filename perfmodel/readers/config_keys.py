@@ -9,7 +9,7 @@ from msgspec import Struct, field
 
 from perfmodel.readers.shell_marks import why_unknown
 from perfmodel.readers.source import Source, load_named
-from perfmodel.spec.draft import Draft, OpenQuestion, Origin
+from perfmodel.spec.draft import Draft, Effect, OpenQuestion, Origin
 from perfmodel.spec.errors import InvalidJob, either, shown
 from perfmodel.spec.fields import coerce
 from perfmodel.spec.job import Job
@@ -18,6 +18,7 @@ from perfmodel.spec.spellings import items_in
 from perfmodel.spec.values import as_bool, as_float, as_int
 
 T = TypeVar("T")
+Unmodelled = Mapping[Effect | None, Mapping[str, str]]  # settings, by their effect on memory
 Keys = dict[str, Any]
 # How a job field is written in a format: a function, or a key that takes the field's value (its
 # spellings joined by spaces, newest first).
@@ -198,22 +199,33 @@ class ConfigKeys:
         so_far = self.draft.fields.get("training.offload", ())
         self.put("training.offload", tuple(sorted({*so_far, *kinds})), key)
 
-    def unmodelled(self, key: str, what: str, *might_be: Keys) -> None:
-        """Name a setting that the job cannot hold. `might_be` are jobs that bound its effect."""
+    def unmodelled(
+        self, key: str, what: str, *might_be: Keys, memory: Effect | None = None
+    ) -> None:
+        """Name a setting that the job cannot hold. `might_be` are jobs that bound its effect, and
+        `memory` is the way in which it goes, where there are none."""
         value = self.values.get(key, True)
         setting = self.spelling(key)
         if value is not True and not isinstance(value, list):
             setting += f": {shown(value)}"
-        self.draft.unmodelled.append(f"{setting} ({what})")
+        self.draft.unmodelled.append(text := f"{setting} ({what})")
         if might_be:
             self.ask(f"{setting} is not modelled ({what}).", *might_be)
+        if might_be or memory:
+            self.draft.effects[text] = memory or "none"
 
-    def unmodelled_if_on(self, table: Mapping[str, str], *might_be: Keys) -> None:
+    def unmodelled_if_on(
+        self, table: Mapping[str, str], *might_be: Keys, memory: Effect | None = None
+    ) -> None:
         """`table` gives, for keys joined by spaces, what they do."""
         for keys, what in table.items():
             for key in keys.split():
                 if self.on(key):
-                    self.unmodelled(key, what, *might_be)
+                    self.unmodelled(key, what, *might_be, memory=memory)
+
+    def unmodelled_by_effect(self, tables: Unmodelled) -> None:
+        for effect, table in tables.items():
+            self.unmodelled_if_on(table, memory=effect)
 
     def ask(self, text: str, *alternatives: Keys) -> None:
         """An open question, unless a job file or an override has answered it.

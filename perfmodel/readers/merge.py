@@ -36,6 +36,7 @@ def merge(draft: Draft, later: Draft) -> None:
     draft.assumptions += later.assumptions
     draft.warnings += later.warnings
     draft.unmodelled += later.unmodelled
+    draft.effects |= later.effects
     draft.unchecked += later.unchecked
     draft.open_questions += later.open_questions
     draft.guesses += later.guesses

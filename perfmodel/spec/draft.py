@@ -1,10 +1,13 @@
 """A job on its way from the user's files to the predictor."""
 
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct, field
 
 from perfmodel.spec.job import Job
+
+# What a setting that is not modelled can do to a job's memory. One of unknown effect has none here.
+Effect = Literal["more", "less", "none"]
 
 
 class Origin(Struct, frozen=True):
@@ -40,6 +43,7 @@ class Draft(Struct, kw_only=True):
     assumptions: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     unmodelled: list[str] = field(default_factory=list)  # each warns and widens the intervals
+    effects: dict[str, Effect] = field(default_factory=dict)  # of some of those
     unchecked: list[str] = field(default_factory=list)
     open_questions: list[OpenQuestion] = field(default_factory=list)
     guesses: list[Guess] = field(default_factory=list)
@@ -53,3 +57,4 @@ class Resolved(Struct, frozen=True):
     warnings: tuple[str, ...] = ()
     unmodelled: tuple[str, ...] = ()
     unchecked: tuple[str, ...] = ()
+    effects: tuple[tuple[str, Effect], ...] = ()

@@ -72,6 +72,7 @@ def resolve_draft(draft: Draft) -> Resolved:
         (*draft.warnings, *resolved.warnings),
         (*draft.unmodelled, *resolved.unmodelled),
         tuple(draft.unchecked),
+        tuple(draft.effects.items()),
     )
 
 

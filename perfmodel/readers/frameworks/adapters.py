@@ -40,7 +40,9 @@ def read_targets(config: ConfigKeys, modules: str, parameters: str = "") -> bool
         config.put(TARGETS, "all-linear" if _names_all(config, key) else lora_targets(names), key)
     except ValueError:
         config.put(TARGETS, "all-linear", key)
-        config.unmodelled(key, "some of these modules are unknown, so all linear ones are adapted")
+        config.unmodelled(
+            key, "some of these modules are unknown, so all linear ones are adapted", memory="less"
+        )
     return True
 
 
@@ -103,7 +105,7 @@ def read_saved_modules(config: ConfigKeys, *keys: str) -> None:
     config.put(SAVED, tuple(sorted(set(filter(None, ends.values())))) or None, *keys)
     small = re.compile("norm|score|classifier")
     if any(not end and (is_in_tower(name) or not small.search(name)) for name, end in ends.items()):
-        config.unmodelled(config.key(*keys) or "", "these modules are trained whole")
+        config.unmodelled(config.key(*keys) or "", "these modules are trained whole", memory="more")
 
 
 def module_names(job: Job) -> list[str]:

@@ -1,6 +1,6 @@
 """axolotl's YAML."""
 
-from perfmodel.readers.config_keys import ConfigKeys, Format
+from perfmodel.readers.config_keys import ConfigKeys, Format, Unmodelled
 from perfmodel.readers.frameworks import accelerate, choices, fsdp, trainer
 from perfmodel.readers.frameworks.axolotl_keys import SPELLINGS, runs
 from perfmodel.readers.frameworks.axolotl_trained import read_adapters, settle_trained
@@ -20,21 +20,27 @@ _LIGER = "axolotl.integrations.liger.LigerPlugin"
 _KNOWN_PLUGINS = ("liger", "cutcrossentropy", "expertparallel", "swanlab", "lmeval")
 _LORA_KERNELS = ("lora_mlp_kernel", "lora_qkv_kernel", "lora_o_kernel", "lora_embedding_kernel")
 
-_UNMODELLED = {
-    "tiled_mlp": "tiling the MLP saves activation memory",
-    "flex_attention sage_attention s2_attention": "this attention kernel is taken as sdpa",
-    " ".join(_LORA_KERNELS): "fused adapter kernels are faster and save memory",
-    "unsloth_lora_mlp unsloth_lora_qkv unsloth_lora_o use_kernels": "custom kernels",
-    "peft_use_dora": "DoRA's extra work and memory",
-    "qat": "fake quantization adds work and memory",
-    "layer_offloading": "frozen layers wait on the host",
-    "selective_checkpointing": "some activations are kept through recomputation",
-    "auto_find_batch_size": "the batch is halved after an OOM",
-    "gpu_memory_limit max_memory": "layers are spread over devices by size",
-    "use_scattermoe use_sonicmoe fused_attn_kernel": "custom kernels",
-    "device_map": "layers may be spread over the GPUs",
-    "deepcompile": "DeepSpeed's compiler",
-    "generate_samples do_causal_lm_eval": "text is generated during training",
+_UNMODELLED: Unmodelled = {
+    "more": {
+        "peft_use_dora": "DoRA's extra work and memory",
+        "qat": "fake quantization adds work and memory",
+        "selective_checkpointing": "some activations are kept through recomputation",
+        "generate_samples do_causal_lm_eval": "text is generated during training",
+    },
+    "less": {
+        "tiled_mlp": "tiling the MLP saves activation memory",
+        " ".join(_LORA_KERNELS): "fused adapter kernels are faster and save memory",
+        "unsloth_lora_mlp unsloth_lora_qkv unsloth_lora_o use_kernels": "custom kernels",
+        "layer_offloading": "frozen layers wait on the host",
+        "auto_find_batch_size": "the batch is halved after an OOM",
+        "gpu_memory_limit max_memory": "layers are spread over devices by size",
+        "use_scattermoe use_sonicmoe fused_attn_kernel": "custom kernels",
+        "device_map": "layers may be spread over the GPUs",
+    },
+    None: {
+        "flex_attention sage_attention s2_attention": "this attention kernel is taken as sdpa",
+        "deepcompile": "DeepSpeed's compiler",
+    },
 }
 _HARMLESS = r"""strict model_type tokenizer_\w+ base_model_config cls_model_config is_\w+_model
 (test_|pretraining_)?datasets? special_tokens tokens eot_tokens added_tokens_overrides num_epochs
@@ -74,7 +80,7 @@ def _read(config: ConfigKeys) -> None:
     trainer.read_optim(config, "optimizer")
     trainer.read_engine(config, fsdp_version=1)
     _read_mesh(config)
-    config.unmodelled_if_on(_UNMODELLED)
+    config.unmodelled_by_effect(_UNMODELLED)
     config.draft.unchecked.append(trainer.UNCHECKED)
 
 
@@ -140,7 +146,9 @@ def _read_recomputation(config: ConfigKeys) -> None:
         config.offload("activation_offloading", "activations")
     for name in (key, "activation_offloading"):
         if "disk" in config.word(name):
-            config.unmodelled(name, "offloading to disk is taken as offloading to the host")
+            config.unmodelled(
+                name, "offloading to disk is taken as offloading to the host", memory="none"
+            )
 
 
 def _read_kernels(config: ConfigKeys) -> None:

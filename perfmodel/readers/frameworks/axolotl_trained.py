@@ -72,7 +72,7 @@ def settle_trained(config: ConfigKeys, draft: Draft, model: Model) -> None:
     # Without a processor, axolotl's collator takes text alone.
     sign = config.key("processor_type")
     if sign and model.vision is None:
-        config.unmodelled(sign, "images and audio add activations")
+        config.unmodelled(sign, "images and audio add activations", memory="more")
     sides = _numbers(config, "image_size") * 2
     images.settle_images(
         config,

@@ -49,7 +49,9 @@ def read(config: ConfigKeys, at: str = "") -> None:
     for limit in ("max_live_parameters", "max_reuse_distance", "sub_group_size"):
         for key in (f"{zero}stage3_{limit}", zero + limit):
             if _set(config, key) and (config.real(key) or 0) > _USUAL_LIVE_PARAMETERS:
-                config.unmodelled(key, "more parameters are held at once than by default")
+                config.unmodelled(
+                    key, "more parameters are held at once than by default", memory="more"
+                )
 
     for dtype in ("fp16", "bfloat16", "bf16"):
         if _set(config, key := f"{at}{dtype}.enabled") and config.flag(key):
@@ -95,7 +97,9 @@ def read_offload(config: ConfigKeys, optimizer: str, params: str, stage: int | N
         if config.on(key) and (stage or 0) >= least:
             config.offload(key, kind)
             if config.word(key) == "nvme":
-                config.unmodelled(key, "offloading to disk is taken as offloading to the host")
+                config.unmodelled(
+                    key, "offloading to disk is taken as offloading to the host", memory="none"
+                )
 
 
 def _read_batch(config: ConfigKeys, at: str) -> None:

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from perfmodel.readers.config_keys import ConfigKeys, Format, Keys
+from perfmodel.readers.config_keys import ConfigKeys, Format, Keys, Unmodelled
 from perfmodel.readers.frameworks import accelerate, choices, megatron, trainer
 from perfmodel.readers.frameworks.choices import FEWER_TRAINED, LESS_STATE, METHOD
 from perfmodel.readers.frameworks.llama_factory_keys import SPELLINGS, UNSLOTH_SPELLINGS, runs
@@ -23,14 +23,20 @@ _ALL_ON_THE_HOST: Keys = {
     "parallel.engine": "fsdp2",
 }
 _SMALLER_OPTIMIZERS = "use_galore use_apollo use_badam use_adam_mini"
-_UNMODELLED = {
-    "use_dora": "DoRA's extra work and memory",
-    "use_v1_kernels": "custom kernels",
-    "shift_attn": "shifted sparse attention",
-    "mixture_of_depths": "tokens skip layers",
-    "use_hyper_parallel": "this parallel backend",
-    "ref_model use_asft_loss": "a further model is held and run",
-    "upcast_lmhead_output compute_accuracy": "more copies of the logits",
+_UNMODELLED: Unmodelled = {
+    "more": {
+        "use_dora": "DoRA's extra work and memory",
+        "ref_model use_asft_loss": "a further model is held and run",
+        "upcast_lmhead_output compute_accuracy": "more copies of the logits",
+    },
+    "less": {
+        "use_v1_kernels": "custom kernels",
+        "shift_attn": "shifted sparse attention",
+        "mixture_of_depths": "tokens skip layers",
+    },
+    None: {
+        "use_hyper_parallel": "this parallel backend",
+    },
 }
 _HARMLESS = r"""template eval_dataset media_dir train_on_prompt mask_history buffer_size
 mix_strategy interleave_probs ignore_pad_token_for_loss eval_on_each_dataset tool_format
@@ -86,7 +92,7 @@ def _read(config: ConfigKeys) -> None:
         least = FEWER_TRAINED if in_backward else LESS_STATE
         config.unmodelled(key, "this optimizer holds less state than AdamW", least)
     config.unmodelled_if_on({"use_kt": "the experts run on the CPU"}, _ALL_ON_THE_HOST)
-    config.unmodelled_if_on(_UNMODELLED)
+    config.unmodelled_by_effect(_UNMODELLED)
     config.draft.unchecked.append(trainer.UNCHECKED)
 
 

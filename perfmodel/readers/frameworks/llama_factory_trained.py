@@ -132,10 +132,10 @@ def _settle_images(config: ConfigKeys, draft: Draft, model: Model) -> None:
     signs += [key for key in named if images.is_named_for_vision(config, key)]
     has_video = any("video" in name for name in sets)
     if config.on("video_max_pixels") and not config.on(PIXELS):
-        config.unmodelled("video_max_pixels", "video is taken as one image")
+        config.unmodelled("video_max_pixels", "video is taken as one image", memory="more")
         signs.append("video_max_pixels")
     elif has_video and signs:
-        config.unmodelled("dataset", "video is taken as one image")
+        config.unmodelled("dataset", "video is taken as one image", memory="more")
     if model.vision is None:
         return
 
@@ -147,7 +147,9 @@ def _settle_images(config: ConfigKeys, draft: Draft, model: Model) -> None:
     elif trained and not trains_weights(draft):
         trained = adapters.adapts_tower(config, draft, model, "lora_target")
     if model.vision.image_size:
-        config.unmodelled_if_on({" ".join(_IMAGE_KEYS[2:]): "an image is taken as one square"})
+        config.unmodelled_if_on(
+            {" ".join(_IMAGE_KEYS[2:]): "an image is taken as one square"}, memory="more"
+        )
     limit = (PIXELS, pixels or _DEFAULT_PIXELS)
     images.settle_images(
         config, draft, model, sign=next(iter(signs), None), trained=trained, limit=limit

@@ -43,7 +43,7 @@ def _read(config: ConfigKeys) -> None:
     if any("liger" in name for name in kernels):
         trainer.put_liger(config, "kernel_config.name")
     elif kernels - {"flash-linear-attention"}:
-        config.unmodelled("kernel_config.name", "custom kernels")
+        config.unmodelled("kernel_config.name", "custom kernels", memory="less")
     if "dynamic" in config.word("batching_strategy"):
         config.unmodelled("batching_strategy", "batches of changing size")
     _read_adapters(config)

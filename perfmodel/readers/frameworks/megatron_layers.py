@@ -92,7 +92,9 @@ def read_layers(config: ConfigKeys, layers: int, hidden: int, heads: int) -> Non
         like = "Gated DeltaNet" if variant == "gdn2" else "the usual one"
         config.unmodelled(config.key(*_VARIANTS) or "", f"this attention is taken as {like}")
     if config.on("mtp_use_repeated_layer") and config.draft.fields.get("model.mtp_layers", 0) > 1:
-        config.unmodelled("mtp_use_repeated_layer", "each is taken to have weights of its own")
+        config.unmodelled(
+            "mtp_use_repeated_layer", "each is taken to have weights of its own", memory="less"
+        )
 
 
 def _read_hybrid(config: ConfigKeys, layers: int, hidden: int) -> None:
@@ -213,7 +215,9 @@ def _read_searched(config: ConfigKeys, layers: int, hidden: int, heads: int) -> 
     config.put("model.pattern", pattern_of(letters), key)
     config.put("model.layer_sizes", sizes, key)
     if linear:
-        config.unmodelled(key, "a block that is replaced with a linear map is taken as whole")
+        config.unmodelled(
+            key, "a block that is replaced with a linear map is taken as whole", memory="less"
+        )
 
 
 def _searched_layers(config: ConfigKeys, key: str) -> list[_SearchedLayer] | None:

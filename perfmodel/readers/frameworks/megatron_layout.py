@@ -2,7 +2,7 @@
 
 import re
 
-from perfmodel.readers.config_keys import ConfigKeys
+from perfmodel.readers.config_keys import ConfigKeys, Unmodelled
 from perfmodel.readers.frameworks import fsdp
 from perfmodel.readers.frameworks.choices import GROUPED
 from perfmodel.readers.frameworks.megatron_layers import HYBRID, hybrid_stages
@@ -36,16 +36,22 @@ OLD_RECOMPUTE = ("recompute_activations", "moe_layer_recompute")
 DISPATCHERS = {"allgather": "all-gather", "alltoall": "all-to-all", "flex": "deepep"}
 _STRATEGIES = {"no_shard": 0, "optim": 1, "optim_grads": 2, "optim_grads_params": 3}
 
-_UNMODELLED = {
-    "use_precision_aware_optimizer": "optimizer state in fewer bits",
-    "moe_expert_capacity_factor": "tokens over an expert's capacity are dropped",
-    "overlap_moe_expert_parallel_comm": "the experts' traffic runs beside compute",
-    "distribute_saved_activations": "checkpoints are split over the tensor-parallel ranks",
-    "fine_grained_activation_offloading": "some activations go to the host",
-    "deterministic_mode": "deterministic kernels are slower",
-    "no_gradient_accumulation_fusion": "gradients pass through a temporary",
-    "no_rope_fusion no_bias_swiglu_fusion no_bias_gelu_fusion": "an unfused kernel",
-    "no_bias_dropout_fusion no_persist_layer_norm": "an unfused kernel",
+_UNMODELLED: Unmodelled = {
+    "more": {
+        "no_gradient_accumulation_fusion": "gradients pass through a temporary",
+        "no_rope_fusion no_bias_swiglu_fusion no_bias_gelu_fusion": "an unfused kernel",
+        "no_bias_dropout_fusion no_persist_layer_norm": "an unfused kernel",
+    },
+    "less": {
+        "use_precision_aware_optimizer": "optimizer state in fewer bits",
+        "moe_expert_capacity_factor": "tokens over an expert's capacity are dropped",
+        "distribute_saved_activations": "checkpoints are split over the tensor-parallel ranks",
+        "fine_grained_activation_offloading": "some activations go to the host",
+    },
+    "none": {
+        "overlap_moe_expert_parallel_comm": "the experts' traffic runs beside compute",
+        "deterministic_mode": "deterministic kernels are slower",
+    },
 }
 
 
@@ -90,7 +96,7 @@ def read_layout(config: ConfigKeys) -> None:
         config.take(name, key)
     _read_stages(config)
     _read_recomputation(config)
-    config.unmodelled_if_on(_UNMODELLED)
+    config.unmodelled_by_effect(_UNMODELLED)
 
 
 def _read_recomputation(config: ConfigKeys) -> None:

@@ -84,7 +84,7 @@ def read_model(config: ConfigKeys) -> None:
     _read_experts(config, layers)
     _read_latent_attention(config)
     read_layers(config, layers, hidden, heads)
-    config.unmodelled_if_on({"vision_model_type": "the image encoder"})
+    config.unmodelled_if_on({"vision_model_type": "the image encoder"}, memory="more")
 
 
 def _family(config: ConfigKeys, gated: bool) -> str:

@@ -68,7 +68,9 @@ def _read(config: ConfigKeys) -> None:
     schedule = config.choice({"1f1b": "1f1b", "afab": "gpipe"}, "parallelism.pp_engine")
     config.put("parallel.schedule", schedule, "parallelism.pp_engine")
     if config.flag("parallelism.tp_recompute_allgather") is False:
-        config.unmodelled("parallelism.tp_recompute_allgather", "gathered activations are kept")
+        config.unmodelled(
+            "parallelism.tp_recompute_allgather", "gathered activations are kept", memory="more"
+        )
     config.draft.unchecked.append("loading a checkpoint, and saving one")
 
 

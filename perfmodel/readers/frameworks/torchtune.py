@@ -2,7 +2,7 @@
 
 import re
 
-from perfmodel.readers.config_keys import ConfigKeys, Format, Keys
+from perfmodel.readers.config_keys import ConfigKeys, Format, Keys, Unmodelled
 from perfmodel.readers.frameworks import choices, fsdp, images, trainer
 from perfmodel.readers.frameworks.choices import METHOD, TARGETS
 from perfmodel.readers.frameworks.frozen import FROZEN, settle_frozen
@@ -37,11 +37,15 @@ _SHAPE = {
     "vocab": "vocab_size",
     "tied_embeddings": "tie_word_embeddings",
 }
-_UNMODELLED = {
-    "teacher_model": "a teacher model is held and run too",
-    "quantizer": "fake quantization adds work and memory",
-    "model.use_dora": "DoRA's extra work and memory",
-    "early_exit_loss layer_dropout": "early exits and dropped layers",
+_UNMODELLED: Unmodelled = {
+    "more": {
+        "teacher_model": "a teacher model is held and run too",
+        "quantizer": "fake quantization adds work and memory",
+        "model.use_dora": "DoRA's extra work and memory",
+    },
+    "less": {
+        "early_exit_loss layer_dropout": "early exits and dropped layers",
+    },
 }
 _HARMLESS = r"""output_dir tokenizer (ref_|teacher_)?checkpointer datasets? dataset_val seed shuffle
 epochs max_steps_per_epoch lr_scheduler metric_logger log_\w+ profiler resume_from_checkpoint
@@ -81,7 +85,7 @@ def _read(config: ConfigKeys) -> None:
     _read_loss(config)
     _read_recomputation(config)
     _read_layout(config)
-    config.unmodelled_if_on(_UNMODELLED)
+    config.unmodelled_by_effect(_UNMODELLED)
     config.draft.unchecked.append(trainer.UNCHECKED)
 
 
@@ -203,7 +207,7 @@ def _settle_parts(config: ConfigKeys, draft: Draft, model: Model) -> None:
     sign = "dataset" if "multimodal" in sets else None
     if sign and trained["encoder"] and not model.vision:
         key = config.key("model.encoder_trainable") or BUILDER
-        config.unmodelled(key, "the image encoder's training")
+        config.unmodelled(key, "the image encoder's training", memory="more")
     images.settle_images(config, draft, model, sign=sign, trained=trained["encoder"])
 
 

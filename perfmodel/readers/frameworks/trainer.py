@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from perfmodel.readers.config_keys import ConfigKeys, Keys, Spelling
+from perfmodel.readers.config_keys import ConfigKeys, Keys, Spelling, Unmodelled
 from perfmodel.readers.formats import COMMAND_LINE
 from perfmodel.readers.frameworks import accelerate, deepspeed, fsdp
 from perfmodel.readers.frameworks.choices import read_optimizer
@@ -35,13 +35,19 @@ overwrite_cache max_\w*samples lora_alpha use_rslora loraplus_\w+ liger_kernel_c
 half_precision_backend fp16_(backend|opt_level) past_index ray_scope fsdp_min_num_params
 fsdp_transformer_layer_cls_to_wrap use_cache low_cpu_mem_usage streaming"""
 
-_UNMODELLED = {
-    "auto_find_batch_size": "the Trainer halves the batch after an OOM",
-    "torch_empty_cache_steps": "emptying the allocator's cache costs time",
-    "full_determinism": "deterministic kernels are slower",
-    "label_smoothing_factor": "smoothing keeps another copy of the logits",
-    "accelerator_config.split_batches": "the batch is split over the GPUs, and not given to each",
-    "predict_with_generate": "evaluation generates text",
+_UNMODELLED: Unmodelled = {
+    "more": {
+        "label_smoothing_factor": "smoothing keeps another copy of the logits",
+        "predict_with_generate": "evaluation generates text",
+    },
+    "less": {
+        "auto_find_batch_size": "the Trainer halves the batch after an OOM",
+        "accelerator_config.split_batches": "the GPUs split the batch between them",
+    },
+    "none": {
+        "torch_empty_cache_steps": "emptying the allocator's cache costs time",
+        "full_determinism": "deterministic kernels are slower",
+    },
 }
 
 _OPTIMIZER_NAMES = {
@@ -80,7 +86,7 @@ def read_trainer(config: ConfigKeys, evaluates: bool = False) -> None:
     if config.on("torch_empty_cache_steps"):
         config.put("training.empties_cache", True, "torch_empty_cache_steps")
     read_engine(config)
-    config.unmodelled_if_on(_UNMODELLED)
+    config.unmodelled_by_effect(_UNMODELLED)
 
 
 def read_optim(config: ConfigKeys, key: str) -> None:

@@ -2,7 +2,7 @@
 
 import re
 
-from perfmodel.readers.config_keys import ConfigKeys, Format, Keys
+from perfmodel.readers.config_keys import ConfigKeys, Format, Keys, Unmodelled
 from perfmodel.readers.frameworks import accelerate, adapters, choices, images, trainer
 from perfmodel.readers.frameworks.choices import METHOD, TARGETS, key_in_file
 from perfmodel.readers.frameworks.frozen import trains_weights
@@ -38,10 +38,14 @@ _SUPERVISED = ("packing", "dataset_text_field", "max_seq_length")
 _METHODS = r"(?<![a-z])(sft|dpo|orpo|cpo|simpo|kto|reward)(?![a-z])"
 _DPO_LOSSES = ("sigmoid", "hinge", "ipo", "apo_zero", "apo_down", "robust")
 
-_UNMODELLED = {
-    "use_dora": "DoRA's extra work and memory",
-    "teacher_model_name_or_path": "a teacher model is held and run too",
-    "use_unsloth": "unsloth's kernels",
+_UNMODELLED: Unmodelled = {
+    "more": {
+        "use_dora": "DoRA's extra work and memory",
+        "teacher_model_name_or_path": "a teacher model is held and run too",
+    },
+    "less": {
+        "use_unsloth": "unsloth's kernels",
+    },
 }
 _HARMLESS = r"""env eos_token pad_token assistant_only_loss completion_only_loss packing_strategy
 padding_free pad_to_multiple_of truncation_mode shuffle_dataset lora_task_type bnb_4bit_\w+
@@ -92,7 +96,7 @@ def _read(config: ConfigKeys) -> None:
     accelerate.read_mesh(config)
     if "expandable_segments:true" in config.word("env.PYTORCH_CUDA_ALLOC_CONF"):
         config.put("training.expandable_segments", True, "env.PYTORCH_CUDA_ALLOC_CONF")
-    config.unmodelled_if_on(_UNMODELLED)
+    config.unmodelled_by_effect(_UNMODELLED)
     config.draft.unchecked.append(trainer.UNCHECKED)
 
 
@@ -121,7 +125,9 @@ def _read_objective(config: ConfigKeys, trl: bool) -> bool:
     if method in ("orpo", "cpo", "simpo", "reward") or precomputed or config.on("reference_free"):
         config.put("training.reference_free", True, key)
     if method in ("kto", "reward"):
-        config.unmodelled(key, f"{method} training is taken as DPO, which needs more")
+        config.unmodelled(
+            key, f"{method} training is taken as DPO, which needs more", memory="less"
+        )
     reason = f"it sets {key}" if marks and method == "dpo" else "of its names"
     if "training.objective" not in config.given:
         config.draft.assumptions.append(
