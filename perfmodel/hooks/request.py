@@ -12,6 +12,7 @@ from perfmodel.hooks.batches import batch_size, first_tensor
 from perfmodel.hooks.guard import Unanswerable
 from perfmodel.hooks.live_model import is_config, is_module, model_draft
 from perfmodel.hooks.live_weights import PartlyFrozen
+from perfmodel.hooks.versions import version_fields
 from perfmodel.readers.arguments import arguments_source
 from perfmodel.readers.frameworks.frozen import FROZEN
 from perfmodel.readers.frameworks.images import IMAGES, TOKENS, TOWER, are_guessed
@@ -139,8 +140,9 @@ def _layered(request: Request, live: Draft, found: Mapping[str, Any]) -> Draft:
         for asked in live.open_questions
         if request.settings.keys().isdisjoint(asked.alternatives[0])
     ]
-    draft.fields = {**request.defaults, **draft.fields}
+    draft.fields = {**request.defaults, **version_fields(draft), **draft.fields}
     draft.unmodelled += live.unmodelled + request.unmodelled
+    draft.effects |= live.effects
     if LOAD in live.fields and PRECISION not in request.settings:
         _follow_weights(draft, live.fields[LOAD])
     return draft
@@ -197,7 +199,8 @@ def _live_draft(request: Request) -> Draft:
         if not names_a_model(fields):
             raise
         unsaid = isinstance(error, PartlyFrozen) and fields.get("training.method", "full") == "full"
-        return Draft(unmodelled=[str(error)] * (unsaid and FROZEN not in fields))
+        unmodelled = [str(error)] * (unsaid and FROZEN not in fields)
+        return Draft(unmodelled=unmodelled, effects=dict.fromkeys(unmodelled, "less"))
 
 
 def _follow_weights(draft: Draft, dtype: str) -> None:

@@ -1,0 +1,30 @@
+"""The open choices that the versions of a script's own libraries settle."""
+
+import re
+import sys
+from typing import Any
+
+from perfmodel.readers.frameworks.choices import GROUPED
+from perfmodel.readers.model_choice import model_of
+from perfmodel.spec.draft import Draft
+from perfmodel.spec.frameworks import find_framework
+
+_WHOLE_GRADIENTS_FROM = (1, 11)  # accelerate's no_sync reaches FSDP2 (its pull request 3762)
+_GROUPED_FROM = (5, 0)
+
+
+def version_fields(draft: Draft) -> dict[str, Any]:
+    """Only a library that the script has imported counts: another may merely be installed."""
+    if find_framework(str(draft.fields.get("framework", "transformers")))[0] != "transformers":
+        return {}
+    fields = {}
+    if draft.fields.get("parallel.engine") == "fsdp2" and (version := _imported("accelerate")):
+        fields["parallel.unsharded_accumulation"] = version >= _WHOLE_GRADIENTS_FROM
+    if (version := _imported("transformers")) and (model := model_of(draft)) and model.experts:
+        fields[GROUPED] = version >= _GROUPED_FROM
+    return fields
+
+
+def _imported(library: str) -> tuple[int, ...]:
+    version = str(getattr(sys.modules.get(library), "__version__", ""))
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
