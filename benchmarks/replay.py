@@ -35,16 +35,17 @@ from perfmodel.collect.replay import ReplayLauncher, sweeps
 from perfmodel.predictor.bundle import Bundle
 from perfmodel.predictor.calibration.fit import calibrate, errors_of
 from perfmodel.predictor.features import FEATURES, features_of
-from perfmodel.predictor.forecast import forecast, oom_probability
+from perfmodel.predictor.forecast import forecast
+from perfmodel.predictor.outlook import oom_probability
 from perfmodel.predictor.predictor import default_bundle
 from perfmodel.predictor.run_table import tabulate_runs
 from perfmodel.spec.job import tokens_per_step
 from perfmodel.spec.run import Measured, Run, memory_labels, speed_label
 from perfmodel.training.dataset import lineage_of
 
-LEAST_SOURCE, LEAST_SWEEP = 100, 40  # runs
+LEAST_SOURCE, LEAST_SWEEP = 30, 40  # runs
 TEST_SHARE, LARGEST_TEST = 1 / 3, 300  # of a source's jobs
-COUNTS = {"chosen": (0, 5, 10, 20), "random": (0, 5, 10, 20, 40)}
+COUNTS = {"chosen": (0, 1, 5, 20), "random": (0, 5, 8, 40)}
 NEAR_BEST = 0.95
 PATIENCE = 30  # runs after which a search is stopped, and counted as needing one more
 CANDIDATES = 10_000
@@ -213,23 +214,30 @@ def seconds_to_choose(bundle: Bundle) -> dict[str, float]:
 
 
 def accuracy_table(results: Sequence[Accuracy]) -> str:
+    points = (("chosen", 1), ("chosen", 5), ("random", 8), ("chosen", 20), ("random", 40))
+    heads = " | ".join(f"{count} {method}" for method, count in points)
     lines = [
-        "| source | jobs to choose from | error of | no runs | 20 chosen | 20 random | 40 random |",
-        "|---|--:|---|--:|--:|--:|--:|",
+        f"| source | jobs to choose from | error of | no runs | {heads} |",
+        "|---|--:|---|--:|" + "--:|" * len(points),
     ]
-    points = (("chosen", 0), ("chosen", 20), ("random", 20), ("random", 40))
     for each in results:
-        errors = " | ".join(f"{each.at(*point):.1%}" for point in points)
+        errors = " | ".join(f"{each.at(*point):.1%}" for point in (("chosen", 0), *points))
         lines.append(f"| {each.source} | {each.jobs} | {each.quantity} | {errors} |")
-    choices = [each for each in results if each.jobs > 20]  # else all are run, in some order
-    for count in (20, 40) if choices else ():
-        ratios = np.array([each.at("chosen", 20) / each.at("random", count) for each in choices])
-        lines += [
-            "",
-            f"20 chosen runs are as good as {count} random ones in {(ratios <= 1).sum()} of "
-            f"{len(ratios)} rows with a choice. "
-            f"The median ratio of their errors is {np.median(ratios):.2f}.",
-        ]
+    lines.append("")
+    for chosen, drawn in ((5, 8), (20, 40)):
+        choices = [each for each in results if each.jobs > chosen]  # else all are run
+        ratios = np.array(
+            [each.at("chosen", chosen) / each.at("random", drawn) for each in choices]
+        )
+        if choices:
+            lines.append(
+                f"- {chosen} chosen runs are as good as {drawn} random ones in "
+                f"{(ratios <= 1).sum()} of {len(ratios)} rows with a choice. "
+                f"The median ratio of their errors is {np.median(ratios):.2f}."
+            )
+    harm = max(results, key=lambda each: each.at("chosen", 1) - each.at("chosen", 0))
+    points_lost = 100 * (harm.at("chosen", 1) - harm.at("chosen", 0))
+    lines.append(f"- One run does most harm to {harm.source}: {points_lost:.1f} points.")
     return "\n".join(lines)
 
 
@@ -305,7 +313,7 @@ def _fit_without(source: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--seeds", type=int, default=20)
+    parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--source", action="append", help="only this one; may be repeated")
     parser.add_argument("--goal", choices=("accuracy", "fastest"), help="only this one")
     parser.add_argument("--plots", type=Path, help="draw the curves into this folder")

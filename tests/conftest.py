@@ -36,6 +36,7 @@ def home(tmp_path, monkeypatch):
     """Every test has a PERFMODEL_HOME of its own."""
     folder = tmp_path / "home"
     monkeypatch.setenv("PERFMODEL_HOME", str(folder))
+    monkeypatch.setenv("PERFMODEL_TRACK", "off")  # MLflow takes seconds to start a store
     for name in ("PERFMODEL_CALIBRATION", "PERFMODEL_CHECK", "MLFLOW_TRACKING_URI"):
         monkeypatch.delenv(name, raising=False)
     return folder

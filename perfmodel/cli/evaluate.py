@@ -35,12 +35,12 @@ def command(
 
     Example: perfmodel evaluate --runs my-runs.jsonl
     """
-    import msgspec
     import numpy as np
 
     from perfmodel.cli.training_data import file_runs, gpu_runs
     from perfmodel.cli.views import scores_view
     from perfmodel.cli.views.terminal import warn
+    from perfmodel.collect.replay import replayed
     from perfmodel.predictor.predictor import default_predictor
     from perfmodel.predictor.run_table import tabulate_runs
     from perfmodel.training import tune as tuning
@@ -73,6 +73,7 @@ def command(
             [name for name in HOLD_OUTS if name in (hold_outs or HOLD_OUTS)],
             partial(tuning.tune, trials=tune) if tune else None,
             lambda done, total: typer.echo(f"\rfold {done} of {total}", err=True, nl=done == total),
+            replayed,
         )
         if not predictions:
             raise BadInput("These runs form a single group: name more sources with --source.")
@@ -87,5 +88,5 @@ def command(
         from perfmodel.training.evaluation.page import write_page
 
         write_page(page, run_table, predictions, scores)
-    problem = track("evaluate", facts, msgspec.to_builtins(scores))
+    problem = track("evaluate", facts, tables.metrics(scores))
     warn([problem] if problem else [])

@@ -56,7 +56,7 @@ def command(
         raise BadInput(f"{folder}: {error.strerror}. Choose another folder with --out.") from None
     facts = {"bundle": bundle.id, "data_hash": bundle.about["data_hash"], "seed": seed}
     with bundles.copy_of(bundle) as files:
-        problem = track("train", facts | parameters_of(settings), {"inner": errors}, files)
+        problem = track("train", facts | parameters_of(settings), errors, files)
     warn([problem] if problem else [])
     if json:
         print_json(facts | {"folder": str(folder), "runs": bundle.about["runs"]})
@@ -91,6 +91,7 @@ def _tuned(run_table: "RunTable", settings: "Settings", trials: int) -> "Setting
     def on_trial(number: int, tried: "Settings", errors: dict[str, float]) -> None:
         scores = ", ".join(f"{name} {error:.2%}" for name, error in errors.items())
         typer.echo(f"trial {number + 1}: {scores}", err=True)
-        track("tune", facts | {"trial": number} | parameters_of(tried), {"inner": errors})
+        metrics = {f"{name} error on held-out runs": error for name, error in errors.items()}
+        track("tune", facts | {"trial": number} | parameters_of(tried), metrics)
 
     return tune(run_table, settings, trials, home() / "tuning.db", on_trial)

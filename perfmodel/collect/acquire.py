@@ -6,13 +6,13 @@ import numpy as np
 from msgspec import Struct
 
 from perfmodel.collect.posterior import Posterior, QuantityPosterior
-from perfmodel.predictor.table import Index
+from perfmodel.predictor.table import Index, Mask
 from perfmodel.predictor.trees import Array
 
 # A relative error this small is not worth runs, however much of it they would remove.
 _GOOD_ENOUGH = 0.01
 # How many percent off an error are as good as one percent off the OOM risk's Brier score.
-_EDGE_WORTH = 3.0
+_EDGE_WORTH = 12.0
 _OPTIMISM = 0.5  # standard deviations of speed that a layout is given the benefit of
 _SPEED_EXPONENT = 3.0  # a layout that is 1% faster is worth a 3% lower chance of running
 
@@ -22,6 +22,7 @@ class Targets(Struct, frozen=True):
 
     rows: Index  # a sample of the jobs whose predictions matter
     weights: Array  # theirs; those of all scopes add up to 1
+    is_own: Mask  # of them: the user's own job
     tokens: Array  # of every job's step
 
 
@@ -35,7 +36,8 @@ class Goal(Struct, frozen=True):
 def accuracy(posterior: Posterior, targets: Targets) -> Array:
     """How much of the targets' error a run is expected to remove: speed, memory and the edge."""
     chance = posterior.chance
-    weights = targets.weights * chance[targets.rows]
+    # Another job's error matters only if it runs. Of the user's own, that may be the question.
+    weights = targets.weights * np.where(targets.is_own, 1.0, chance[targets.rows])
     learned = sum(
         _narrowing(each, targets.rows, weights) for each in (posterior.speed, posterior.memory)
     )

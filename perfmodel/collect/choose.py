@@ -11,7 +11,7 @@ from perfmodel.collect.pool import Pool
 from perfmodel.collect.posterior import Posterior, posterior_of, scopes_of
 from perfmodel.predictor.bundle import Bundle
 from perfmodel.predictor.calibration.corrections import Scope, scope_of
-from perfmodel.predictor.forecast import forecast
+from perfmodel.predictor.forecast import Forecasts
 from perfmodel.predictor.peaks import KINDS
 from perfmodel.predictor.trees import Array
 from perfmodel.spec.job import Job, tokens_per_step
@@ -38,10 +38,10 @@ class Chooser:
     """`seed` draws the jobs on which a run's worth is judged, and settles near-ties."""
 
     def __init__(self, bundle: Bundle, pool: Pool, goal: str, seed: int = 0) -> None:
-        self._bundle, self._pool, self._goal = bundle, pool, GOALS[goal]
+        self._pool, self._goal = pool, GOALS[goal]
         self._rows = scopes_of(pool.table)
-        self._first = {
-            scope: forecast(bundle, pool.table.take(rows)) for scope, rows in self._rows.items()
+        self._forecasts = {
+            scope: Forecasts(bundle, pool.table.take(rows)) for scope, rows in self._rows.items()
         }
         self._places = {
             pool.keys[row]: (scope, place)
@@ -58,12 +58,12 @@ class Chooser:
 
     def learn(self, runs: Sequence[Run], in_flight: Sequence[str] = ()) -> None:
         """Recalibrate on all the runs there are. `in_flight` are keys whose runs are to come."""
-        for scope, first in self._first.items():
+        for scope, forecasts in self._forecasts.items():
             own = [run for run in runs if scope_of(run.job) == scope]
             coming = [key for key in in_flight if self._places[key][0] == scope]
             known, expected = self._basis.get(scope, (None, []))
             if own != known or coming[: len(expected)] != expected:
-                self._posteriors[scope], expected = posterior_of(self._bundle, first, own), []
+                self._posteriors[scope], expected = posterior_of(forecasts, own), []
             for key in coming[len(expected) :]:
                 self._posteriors[scope].expect(self._places[key][1])
             self._basis[scope] = own, coming
@@ -105,7 +105,8 @@ class Chooser:
         by_scope = {}
         for scope, rows in self._rows.items():
             targets = np.flatnonzero(weights[rows])
-            by_scope[scope] = Targets(targets, weights[rows][targets], self._tokens[rows])
+            is_own = self._pool.weight[rows][targets] > 1
+            by_scope[scope] = Targets(targets, weights[rows][targets], is_own, self._tokens[rows])
         return by_scope
 
     def _gathered(self, by_scope: dict[Scope, Array]) -> Array:

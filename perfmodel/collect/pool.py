@@ -12,7 +12,7 @@ from perfmodel.runs.identity import digest
 from perfmodel.spec.job import Job
 
 _KEY_DIGITS = 16
-_OWN_SHARE = 0.25  # of all the weight, for the user's job itself
+_OWN_SHARE = 0.5  # of all the weight, for the user's job itself
 
 
 class Pool(Struct, frozen=True):

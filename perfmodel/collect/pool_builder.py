@@ -12,7 +12,7 @@ from perfmodel.collect.shrink import moved, scaled_down
 from perfmodel.launch.launcher import Refused
 from perfmodel.launch.support import stand_in
 from perfmodel.layouts.space import Change, Space
-from perfmodel.predictor.forecast import oom_probability
+from perfmodel.predictor.outlook import oom_probability
 from perfmodel.predictor.predictor import Predictor
 from perfmodel.predictor.table import tabulate
 from perfmodel.spec import words

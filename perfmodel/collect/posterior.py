@@ -7,18 +7,18 @@ from msgspec import Struct
 
 from perfmodel.collect.covariance import Covariance
 from perfmodel.collect.outcome_model import OutcomeModel
-from perfmodel.predictor.bundle import Bundle
 from perfmodel.predictor.calibration.corrections import (
     PRIORS,
     Scope,
-    learned_time,
     memory_loadings,
     scope_of,
     speed_loadings,
 )
-from perfmodel.predictor.calibration.fit import MOST_RUNS, fit_unchecked
+from perfmodel.predictor.calibration.fit import fit_unchecked
 from perfmodel.predictor.calibration.gaussian_process import GaussianProcess, unfitted_process
-from perfmodel.predictor.forecast import Forecast, forecast, oom_probability
+from perfmodel.predictor.calibration.scope_fit import PROCESS_RUNS
+from perfmodel.predictor.forecast import SECONDS, Forecast, Forecasts
+from perfmodel.predictor.outlook import oom_probability
 from perfmodel.predictor.peaks import ALLOCATED
 from perfmodel.predictor.run_table import FAILED, OK, OOM, RunTable, tabulate_runs
 from perfmodel.predictor.table import Index, Mask, Table, rows_by
@@ -58,24 +58,26 @@ def scopes_of(table: Table) -> dict[Scope, Index]:
     return rows_by(map(scope_of, table.jobs))
 
 
-def posterior_of(bundle: Bundle, first: Forecast, runs: Sequence[Run]) -> Posterior:
-    """`first` is the bundle's own forecast of the jobs; they and the runs are of one scope."""
-    run_table = tabulate_runs(runs[-MOST_RUNS:])
+def posterior_of(forecasts: Forecasts, runs: Sequence[Run]) -> Posterior:
+    """The jobs and the runs are of one scope."""
+    bundle, table = forecasts.bundle, forecasts.table
+    run_table = tabulate_runs(runs[-PROCESS_RUNS:])
     calibration = fit_unchecked(bundle, run_table.take(run_table.outcome != FAILED))
-    processes = calibration.processes.get(scope_of(first.table.jobs[0]), {})
-    result = calibration.applied(first)
+    processes = calibration.processes.get(scope_of(table.jobs[0]), {})
+    result = calibration.applied(forecasts)
     risk = oom_probability(bundle, result)
-    features, risks = first.table.features, risk
+    features, risks = table.features, risk
     if runs:
-        past = calibration.applied(forecast(bundle, run_table.table))
+        past = calibration.applied(Forecasts(bundle, run_table.table))
         features = np.vstack([features, run_table.table.features])
         risks = np.concatenate([risk, oom_probability(bundle, past)])
     outcome_model = OutcomeModel(features, risks)
     outcome_model.learn(len(risk) + np.arange(len(run_table)), run_table.outcome)
-    shares = memory_loadings(result.peaks.shares[:, _kind(run_table)], first.log_factors)
-    terms = speed_loadings(result.terms, learned_time(first))
-    speed = _covariance("speed", processes, first.table.features, terms)
-    memory = _covariance("memory", processes, first.table.stack, shares)
+    kind, learned = _kind(run_table), forecasts.by_habit.log_factors
+    shares = memory_loadings(result.peaks.shares[:, kind], learned)
+    terms = speed_loadings(result.terms, result.learned)
+    speed = _covariance("speed", processes, table.features, terms, _disagreement(result, SECONDS))
+    memory = _covariance("memory", processes, table.stack, shares, _disagreement(result, kind))
     return Posterior(
         forecast=result,
         oom_probability=risk,
@@ -86,13 +88,24 @@ def posterior_of(bundle: Bundle, first: Forecast, runs: Sequence[Run]) -> Poster
     )
 
 
+def _disagreement(result: Forecast, quantity: int) -> Array:
+    """The standard deviation that each open choice adds to each job, with its sign."""
+    return result.shifts[:, :, quantity] * np.sqrt(result.chances * (1 - result.chances))
+
+
 def _covariance(
-    name: str, processes: dict[str, GaussianProcess], features: Array, loadings: Array
+    name: str,
+    processes: dict[str, GaussianProcess],
+    features: Array,
+    loadings: Array,
+    disagreement: Array,
 ) -> Covariance:
+    """Jobs err together through the process, and through the choices that they leave open."""
     process = processes.get(name) or unfitted_process(PRIORS[name], features.shape[1])
+    smooth = process.covariance(features, loadings)
     return Covariance(
-        process.covariance(features, loadings),
-        process.variance(features, loadings),
+        lambda rows: smooth(rows) + disagreement @ disagreement[rows].T,
+        process.variance(features, loadings) + (disagreement**2).sum(axis=1),
         process.noise(loadings),
     )
 

@@ -6,9 +6,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from perfmodel.collect.pool import key_of
+from perfmodel.collect.choose import Chooser
+from perfmodel.collect.claims import InMemoryClaims
+from perfmodel.collect.loop import Loop
+from perfmodel.collect.pool import key_of, pool_of
 from perfmodel.launch.launcher import Refused
 from perfmodel.layouts.space import MICRO, RECOMPUTE, ZERO, Change
+from perfmodel.predictor.bundle import Bundle
 from perfmodel.spec.errors import InvalidJob
 from perfmodel.spec.fields import value_of
 from perfmodel.spec.job import Job
@@ -48,6 +52,13 @@ class ReplayLauncher:
 
     def close(self) -> None:
         """Nothing is ever in flight."""
+
+
+def replayed(bundle: Bundle, runs: Sequence[Run], budget: int, seed: int) -> list[Run]:
+    """The runs that `collect --replay` chooses from a table, for accuracy."""
+    launcher = ReplayLauncher(runs, seed)
+    chooser = Chooser(bundle, pool_of([run.job for run in launcher.runs]), "accuracy", seed)
+    return [step.run for step in Loop(chooser, launcher, InMemoryClaims(), budget).steps()]
 
 
 def sweeps(runs: Sequence[Run], any_batch: bool = False) -> list[list[Run]]:

@@ -13,6 +13,7 @@ def report(answer: Answer, brief: bool = False) -> str:
     capacity = words.figure(answer.memory.capacity_gib)
     lines = [
         f"perfmodel: {verdict}. {words.subject(answer)}.",
+        *(f"{each.question} {words.cases(each)}" for each in answer.depends_on),
         f"Memory: {', '.join(words.memory_kinds(answer))}, of {capacity} GiB.",
     ]
     if answer.job.training.offload:
@@ -21,7 +22,7 @@ def report(answer: Answer, brief: bool = False) -> str:
         lines += [
             f"Most of it: {', '.join(words.memory_parts(answer)[:_LARGEST_TERMS])}.",
             f"Speed: {', '.join(words.speed(answer))}. Support: {answer.support}.",
-            *(f"Warning: {warning}" for warning in answer.warnings),
+            *(f"Warning: {warning}" for warning in words.warnings(answer)),
         ]
     for suggestion in answer.suggestions:
         change, results = map(", ".join, words.way_out(suggestion))

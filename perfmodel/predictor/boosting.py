@@ -9,11 +9,11 @@ import numpy as np
 from msgspec import Struct
 from sklearn.utils.class_weight import compute_sample_weight
 
-from perfmodel.physics.speed import step_terms
 from perfmodel.predictor.features import STACK
-from perfmodel.predictor.forecast import SPEED_FEATURES, speed_rows
+from perfmodel.predictor.forecast import SPEED_FEATURES
 from perfmodel.predictor.peaks import ALLOCATED, FACTORS, TAGS, factor_rows, peaks_of
 from perfmodel.predictor.run_table import RunTable
+from perfmodel.predictor.table import Memories
 from perfmodel.predictor.trees import Array, Trees
 
 Objective = Callable[[Array], tuple[Array, Array]]  # scores -> gradient, hessian
@@ -34,6 +34,20 @@ class TreeSettings(Struct, frozen=True, kw_only=True):
     least_rows: int = 1  # in a leaf
     l2: float = 1.0  # in runs of the average weight
     feature_fraction: float = 0.9
+
+
+SPEED_TREES = TreeSettings(rounds=150, learning_rate=0.12, leaves=24, l2=0.6)
+MEMORY_TREES = TreeSettings(rounds=200, learning_rate=0.28, leaves=24, l2=0.1)
+
+
+class MemoryLabels(Struct, frozen=True):
+    """A row a run that has a memory figure, on the rank that was measured."""
+
+    stack: Array
+    memory: Memories
+    allocator: Array
+    log_factors: Array | float  # that the trees start from
+    bytes: Array
 
 
 def boost(
@@ -87,39 +101,38 @@ def source_weights(run_table: RunTable) -> Array:
 
 
 def fit_speed(
-    run_table: RunTable, constants: dict[str, float], settings: TreeSettings, seed: int
+    rows: Array, target: Array, weights: Array, settings: TreeSettings = SPEED_TREES, seed: int = 0
 ) -> Trees:
-    """Trees for log(measured / prior) of the step time. Every run must be timed."""
-    target = np.log(run_table.seconds / step_terms(run_table.table.work, constants).sum(axis=1))
-    weights = source_weights(run_table)
+    """Trees from `speed_rows` to the log of measured over predicted step time."""
 
     def objective(scores: Array) -> tuple[Array, Array]:
         hessian = weights * robust(scores - target, _SPEED_KNEE)
         return hessian * (scores - target), hessian
 
-    rows = speed_rows(run_table.table, constants)
     # Random thresholds average into a slope between measured sizes, where the best would jump.
     return boost(rows, SPEED_FEATURES, objective, settings, seed, extra_trees=True)
 
 
-def fit_memory(run_table: RunTable, allocator: Array, settings: TreeSettings, seed: int) -> Trees:
-    """Trees for the log factors on the prior's terms. Every run must have a memory label.
+def fit_memory(
+    labels: MemoryLabels, weights: Array, settings: TreeSettings = MEMORY_TREES, seed: int = 0
+) -> Trees:
+    """Trees for further log factors on the prior's terms.
 
     Runs on one stack share their factors, so the trees see each stack once for each factor, with
     the gradients of its runs added up.
     """
-    if not len(run_table):
+    if not len(weights):
         return Trees()
-    stacks, stack_of = np.unique(run_table.table.stack, axis=0, return_inverse=True)
+    stacks, stack_of = np.unique(labels.stack, axis=0, return_inverse=True)
     stack_of = stack_of.ravel()
-    labelled = np.isfinite(run_table.bytes)
-    weights = labelled * source_weights(run_table)[:, None]
+    labelled = np.isfinite(labels.bytes)
+    weights = labelled * weights[:, None]
     places = (stack_of[:, None] * len(FACTORS) + np.arange(len(FACTORS))).ravel()
 
     def objective(scores: Array) -> tuple[Array, Array]:
-        factors = scores.reshape(-1, len(FACTORS))[stack_of]
-        peaks = peaks_of(run_table.measured_rank, allocator, factors)
-        errors = np.where(labelled, np.log(peaks.bytes / run_table.bytes), 0.0)
+        factors = labels.log_factors + scores.reshape(-1, len(FACTORS))[stack_of]
+        peaks = peaks_of(labels.memory, labels.allocator, factors)
+        errors = np.where(labelled, np.log(peaks.bytes / labels.bytes), 0.0)
         pull = weights * robust(errors, _MEMORY_KNEE)
         # A figure held down by the GPU's capacity cannot be raised by a larger factor.
         pull[:, ALLOCATED + 1 :] *= 1 - peaks.capped[:, None] * (errors[:, ALLOCATED + 1 :] < 0)

@@ -11,8 +11,7 @@ from typing import Any
 
 import msgspec
 import numpy as np
-from msgspec import Struct, field
-from msgspec.structs import replace
+from msgspec import UNSET, Struct, UnsetType, field
 
 from perfmodel.physics import speed
 from perfmodel.physics.memory import allocator
@@ -41,14 +40,19 @@ class Edge(Struct, frozen=True):
 
 
 class Fitted(Struct, frozen=True, kw_only=True):
-    """A bundle's numbers. `decay`, `cells` and `intervals` are by quantity."""
+    """A bundle's numbers. All but the constants and the edge are by quantity."""
 
     time_constants: dict[str, float]
     allocator_constants: dict[str, float]
     decay: dict[str, tuple[float, ...]]  # of trust in the trees, by part of the distance
-    intervals: dict[str, tuple[Interval, ...]]  # by support level
+    intervals: dict[str, tuple[Interval, ...]]  # of the noise, by support level
     edge: Edge = Edge()
     cells: dict[str, list[list[int]]]
+    # By `noise.TRAITS`. A bundle from before them has none, and keeps its id.
+    widenings: dict[str, dict[str, float]] | UnsetType = UNSET
+
+    def widenings_of(self, quantity: str) -> dict[str, float]:
+        return {} if self.widenings is UNSET else self.widenings[quantity]
 
 
 class _Manifest(Struct, frozen=True, kw_only=True):
@@ -73,6 +77,9 @@ class Bundle:
     ) -> None:
         self.formulas = formulas
         self.fitted, self.forests, self.oom, self.about = fitted, forests, oom, about or {}
+        # A constant that a later release added keeps its prior value.
+        self.time_constants = speed.DEFAULT_CONSTANTS | fitted.time_constants
+        self.allocator_constants = allocator.DEFAULT_CONSTANTS | fitted.allocator_constants
         self.coverage = {
             name: Coverage(np.array(cells, dtype=np.float64))
             for name, cells in fitted.cells.items()
@@ -149,11 +156,6 @@ def load(folder: Path) -> Bundle:
         )
         for quantity in QUANTITIES
     }
-    fitted = replace(  # a constant that a later release added keeps its prior value
-        fitted,
-        time_constants=speed.DEFAULT_CONSTANTS | fitted.time_constants,
-        allocator_constants=allocator.DEFAULT_CONSTANTS | fitted.allocator_constants,
-    )
     bundle = Bundle(fitted, forests, trees[_OOM], manifest.about, manifest.formulas)
     for name in trees:
         if bundle.digests.get(name) != manifest.trees.get(name):

@@ -6,7 +6,7 @@ import numpy as np
 from msgspec import Struct
 
 from perfmodel.physics.memory.allocator import Slack, slack_of
-from perfmodel.predictor.table import Index, Table
+from perfmodel.predictor.table import Index, Memories, Table
 from perfmodel.predictor.trees import Array
 from perfmodel.spec.run import GIB
 
@@ -19,7 +19,7 @@ TAGS = tuple(f"is_{name}" for name in FACTORS)
 # what a batch leaves behind, which depends on kernels that a job does not name.
 _PLAUSIBLE = np.array([0.13, 0.3, 0.0, 0.0])
 _UNCOUNTED = 0.75 * GIB  # libraries' buffers and the like, which weigh most on a small job
-_USUAL = 0.23
+USUAL_EXCESS = 0.25
 
 
 class Peaks(Struct, frozen=True):
@@ -32,9 +32,9 @@ class Peaks(Struct, frozen=True):
     capped: Array  # 1 where the GPU's capacity is what limits the reserved memory
 
 
-def allocator_of(table: Table, constants: Mapping[str, float]) -> Array:
+def allocator_of(memory: Memories, constants: Mapping[str, float]) -> Array:
     """Each job's `Slack`."""
-    pairs = zip(table.jobs, table.estimates, strict=True)
+    pairs = zip(memory.jobs, memory.estimates, strict=True)
     sizes = [size for job, estimate in pairs for size in slack_of(job, estimate, constants)]
     return np.array(sizes, dtype=np.float64).reshape(-1, len(Slack._fields))
 
@@ -45,20 +45,20 @@ def factor_rows(stack: Array) -> Array:
     return np.hstack([np.repeat(stack, len(FACTORS), axis=0), tags])
 
 
-def peaks_of(table: Table, allocator: Array, log_factors: Array) -> Peaks:
+def peaks_of(memory: Memories, allocator: Array, log_factors: Array) -> Peaks:
     """Sums and maxima of positive terms only, so the result is as monotone as the prior."""
-    rows = np.arange(len(table))
+    rows = np.arange(len(allocator))
     factor = np.exp(log_factors)
     cached, stranded, context = allocator.T
     cached, context = cached * factor[:, 2], context * factor[:, 3]
-    state, batch = table.state * factor[:, :1], table.batch * factor[:, 1:2]
+    state, batch = memory.state * factor[:, :1], memory.batch * factor[:, 1:2]
     moment = (state + batch).argmax(axis=1)
     terms = np.stack([state[rows, moment], batch[rows, moment], cached, context], axis=1)
 
     allocated = terms[:, 0] + terms[:, 1]
     needed = allocated + stranded + context
     # When the GPU is full, PyTorch frees its cached blocks and tries again.
-    ceiling = np.maximum(table.capacity, needed) - context
+    ceiling = np.maximum(memory.capacity, needed) - context
     reserved = np.minimum(allocated + cached, ceiling)
 
     counted = terms[:, None, :] * np.tri(len(FACTORS))[1:]
@@ -71,10 +71,8 @@ def peaks_of(table: Table, allocator: Array, log_factors: Array) -> Peaks:
     )
 
 
-def memory_error_scale_of(
-    table: Table, allocator: Array, log_factors: Array, peaks: Peaks
-) -> Array:
-    """How large each job's memory error is likely to be, where 1 is usual."""
-    worse = peaks_of(table, allocator, log_factors + _PLAUSIBLE)
+def plausible_excess(table: Table, allocator: Array, log_factors: Array, peaks: Peaks) -> Array:
+    """The share by which each job might allocate more, over that of a usual job."""
+    worse = peaks_of(table.memory, allocator, log_factors + _PLAUSIBLE)
     most = worse.bytes[:, ALLOCATED] + _UNCOUNTED * ~table.on_cpu
-    return np.log(most / peaks.bytes[:, ALLOCATED]) / _USUAL
+    return np.asarray((most / peaks.bytes[:, ALLOCATED] - 1) / USUAL_EXCESS)

@@ -5,22 +5,18 @@ from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
 
-import numpy as np
-
 from perfmodel.predictor import bundle as bundles
+from perfmodel.predictor.advice import with_dependencies
 from perfmodel.predictor.bundle import Bundle
 from perfmodel.predictor.calibration.calibration_file import active_path, read_calibration
 from perfmodel.predictor.calibration.corrections import Calibration
-from perfmodel.predictor.forecast import Forecast, forecast, oom_probability
-from perfmodel.predictor.questions import answers_with, left_open
+from perfmodel.predictor.forecast import Forecast, Forecasts, forecast
 from perfmodel.predictor.summary import summarise
 from perfmodel.predictor.table import Table, tabulate
+from perfmodel.predictor.unmodelled import with_unmodelled
 from perfmodel.spec.answer import Answer
 from perfmodel.spec.draft import Resolved
 
-# Each setting that is not modelled widens the intervals by this much, in log space.
-_WIDENING = 0.1
-_MOST_WIDENINGS = 3
 _OTHER_FORMULAS = (
     "The bundle in PERFMODEL_BUNDLE was fitted to another release's formulas, so its corrections "
     "are a little off. Make it again with `perfmodel train`."
@@ -37,26 +33,20 @@ class Predictor:
 
     def forecast(self, table: Table) -> Forecast:
         """Arrays for searches over many jobs."""
-        result = forecast(self.bundle, table)
-        return self.calibration.applied(result) if self.calibration else result
+        if self.calibration:
+            return self.calibration.applied(Forecasts(self.bundle, table))
+        return forecast(self.bundle, table)
 
     def answers(self, resolved: Sequence[Resolved]) -> list[Answer]:
         """Answers without suggestions."""
-        items = [(item, left_open(item.job)) for item in resolved]
-        if any(questions for _, questions in items):
-            return answers_with(self._answers, items)
-        return self._answers(resolved)
+        answers, result = self._answers(resolved)
+        return with_dependencies(answers, resolved, result, lambda cases: self._answers(cases)[0])
 
-    def _answers(self, resolved: Sequence[Resolved]) -> list[Answer]:
-        jobs = [item.job for item in resolved]
-        result = self.forecast(tabulate(jobs))
-        unmodelled = [len(item.unmodelled) for item in resolved]
-        if any(unmodelled):
-            _widen(result, unmodelled)
-        calibration = self.calibration
+    def _answers(self, resolved: Sequence[Resolved]) -> tuple[list[Answer], Forecast]:
+        jobs, calibration = [item.job for item in resolved], self.calibration
+        result = with_unmodelled(self.forecast(tabulate(jobs)), resolved)
         names = [calibration.name_for(job) if calibration else None for job in jobs]
-        probability = oom_probability(self.bundle, result)
-        return summarise(resolved, result, probability, self.bundle.id, names, self.notices)
+        return summarise(resolved, result, self.bundle, names, self.notices), result
 
 
 def default_bundle() -> Bundle:
@@ -93,11 +83,3 @@ def _predictor(bundle: Bundle, path: Path | None, stamp: object) -> Predictor:
     calibration, notices = read_calibration(path, bundle) if path else (None, [])
     outdated = [_OTHER_FORMULAS] * (bundle.formulas != bundles.FORMULAS)
     return Predictor(bundle, calibration, [*outdated, *notices])
-
-
-def _widen(result: Forecast, counts: Sequence[int]) -> None:
-    steps = np.sqrt(np.minimum(counts, _MOST_WIDENINGS))
-    extra = _WIDENING * steps[:, None] * np.array([-1.0, 1.0])
-    result.memory_interval = result.memory_interval + extra
-    result.speed_interval = result.speed_interval + extra
-    result.memory_error_scale = result.memory_error_scale * (1 + steps / 2)

@@ -1,46 +1,24 @@
-"""What a user's files leave open: where it could flip the verdict, the verdict is `tight`."""
+"""What a user's files leave out: where it could flip the verdict, the verdict is `tight`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from statistics import fmean
+from typing import Any
 
 from msgspec.structs import replace
 
-from perfmodel.spec.answer import Answer
+from perfmodel.spec import words
+from perfmodel.spec.answer import Answer, Case, Dependency, Range
 from perfmodel.spec.draft import Guess, OpenQuestion, Resolved
 from perfmodel.spec.errors import InvalidJob
+from perfmodel.spec.fields import value_of
 from perfmodel.spec.job import Job
 from perfmodel.spec.revision import revise
-from perfmodel.spec.settled import settled_of
 
 Answerer = Callable[[Sequence[Resolved]], list[Answer]]
+_Tried = tuple[Mapping[str, Any], Answer]  # a change, and the answer with it
 
-_FALLBACK = OpenQuestion(
-    "The hybrid layers are taken to run PyTorch's fallback. With flash-linear-attention or "
-    "mamba_ssm installed they need far less: set training.mixer_kernels to true or false.",
-    ({"training.mixer_kernels": True},),
-)
-_UNQUANTISED_EXPERTS = OpenQuestion(
-    "The experts are taken as quantised, but transformers 5 leaves them in 16 bits unless the "
-    "trainer sees to it (axolotl's quantize_moe_experts): set training.quantize_experts to true or "
-    "false.",
-    ({"training.quantize_experts": False},),
-)
-
-
-def left_open(job: Job) -> list[OpenQuestion]:
-    """What depends on the installed packages, and so on nothing that a job's files need say."""
-    model, training = job.model, job.training
-    if not (model.mixer or (model.experts and training.quantization in ("nf4", "int8"))):
-        return []
-    settled, questions = settled_of(job), []
-    habits = settled.habits
-    if model.mixer and training.mixer_kernels is None and not settled.mixer_kernels:
-        questions.append(_FALLBACK)
-    stacked = model.experts and habits.transformers_models and settled.grouped_experts
-    unsaid = training.quantization in ("nf4", "int8") and training.quantize_experts is None
-    if stacked and unsaid and not habits.fused_adapters:
-        questions.append(_UNQUANTISED_EXPERTS)
-    return questions
+_KINDS = ("allocated_gib", "reserved_gib", "device_gib")
 
 
 def answer_with(
@@ -52,22 +30,23 @@ def answer_with(
 def answers_with(
     answers_of: Answerer, items: Sequence[tuple[Resolved, Sequence[OpenQuestion]]]
 ) -> list[Answer]:
-    variants, texts = [], []
+    variants, plans = [], []
     for resolved, questions in items:
-        asked = []
         variants.append(resolved)
-        for question in questions:
-            for change in question.alternatives:
-                try:
+        plan: dict[str, list[Mapping[str, Any]]] = {question.text: [] for question in questions}
+        for text, alternatives in {each.text: each.alternatives for each in questions}.items():
+            for change in alternatives:
+                with suppress(InvalidJob):  # this job cannot be laid out that way
                     variants.append(replace(resolved, job=revise(resolved.job, change)))
-                except InvalidJob:
-                    continue  # this job cannot be laid out that way
-                asked.append(question.text)
-        texts.append(asked)
+                    plan[text].append(change)
+        plans.append(plan)
     answers = iter(answers_of(variants))
     return [
-        _weighed(next(answers), [(text, next(answers)) for text in asked], questions)
-        for (_, questions), asked in zip(items, texts, strict=True)
+        _weighed(
+            next(answers),
+            {text: [(each, next(answers)) for each in changes] for text, changes in plan.items()},
+        )
+        for plan in plans
     ]
 
 
@@ -77,7 +56,7 @@ def unless_guessed(
     """An `oom` stands only if it holds with every guess at its best."""
     if answer.verdict != "oom" or not guesses:
         return answer
-    risk_at_best = 0.0
+    tried: dict[str, list[_Tried]] = {guess.text: [] for guess in guesses}
     if all(guess.at_best is not None for guess in guesses):
         change = {"training.grad_accum": answer.job.training.grad_accum}
         for guess in guesses:
@@ -86,27 +65,56 @@ def unless_guessed(
             best = answer_of(revise(answer.job, change))
             if best.verdict == "oom":
                 return answer
-            risk_at_best = best.oom_probability
-    return _tight(answer, {guess.text: risk_at_best for guess in guesses})
+            tried |= {guess.text: [(guess.at_best, best)] for guess in guesses if guess.at_best}
+    return _tight(answer, tried)
 
 
-def _weighed(
-    answer: Answer, others: Sequence[tuple[str, Answer]], questions: Sequence[OpenQuestion]
-) -> Answer:
+def case_of(answer: Answer, value: Any, meaning: str) -> Case:
+    size = answer.memory.allocated_gib.value
+    return Case(value=value, meaning=meaning, verdict=answer.verdict, allocated_gib=size)
+
+
+def _weighed(answer: Answer, tried: Mapping[str, Sequence[_Tried]]) -> Answer:
+    if not tried:
+        return answer
     flipping = {
-        text: other.oom_probability for text, other in others if other.verdict != answer.verdict
+        text: others
+        for text, others in tried.items()
+        if any(other.verdict != answer.verdict for _, other in others)
     }
-    settled = [question.text for question in questions if question.text not in flipping]
-    answer = replace(answer, assumptions=[*settled, *answer.assumptions])
+    every = [answer, *(other for others in tried.values() for _, other in others)]
+    answer = replace(
+        answer,
+        assumptions=[*(text for text in tried if text not in flipping), *answer.assumptions],
+        memory=replace(answer.memory, **{kind: _spanning(every, kind) for kind in _KINDS}),
+    )
     return _tight(answer, flipping) if flipping else answer
 
 
-def _tight(answer: Answer, risks: dict[str, float]) -> Answer:
-    """`risks` are those of the other cases, by the question that leads to each."""
-    otherwise = sum(risks.values()) / len(risks)
+def _spanning(answers: Sequence[Answer], kind: str) -> Range:
+    """The first answer's figure, with an interval that holds in every case."""
+    ranges = [getattr(answer.memory, kind) for answer in answers]
+    return Range(ranges[0].value, min(r.low for r in ranges), max(r.high for r in ranges))
+
+
+def _tight(answer: Answer, tried: Mapping[str, Sequence[_Tried]]) -> Answer:
+    """The cases that were tried weigh as much, together, as the one that was assumed."""
+    risks = [other.oom_probability for others in tried.values() for _, other in others]
+    found = [_dependency(answer, text, others) for text, others in tried.items() if others]
     return replace(
         answer,
         verdict="tight",
-        oom_probability=(answer.oom_probability + otherwise) / 2,
-        warnings=[*(f"The verdict depends on this: {text}" for text in risks), *answer.warnings],
+        oom_probability=(answer.oom_probability + fmean(risks or [0.0])) / 2,
+        depends_on=[*found, *answer.depends_on],
+        warnings=[*map(words.deciding, tried), *answer.warnings],
     )
+
+
+def _dependency(answer: Answer, question: str, tried: Sequence[_Tried]) -> Dependency:
+    """The first field of the first change is the one in question."""
+    field = next(iter(tried[0][0]))
+    cases = []
+    for each in (answer, *(other for _, other in tried)):
+        value = value_of(each.job, field)
+        cases.append(case_of(each, value, f"{field} is {words.value(value)}"))
+    return Dependency(field=field, question=question, cases=cases)

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
 from perfmodel.predictor.peaks import KINDS, RESERVED, allocator_of
 from perfmodel.predictor.table import Index, Mask, Table, tabulate
@@ -29,7 +30,7 @@ class RunTable(Struct, frozen=True):
 
     def allocator(self, constants: Mapping[str, float]) -> Array:
         """The allocator's slack on the rank whose memory was measured."""
-        return allocator_of(self.measured_rank, constants)
+        return allocator_of(self.measured_rank.memory, constants)
 
     @property
     def has_speed(self) -> Mask:
@@ -40,15 +41,20 @@ class RunTable(Struct, frozen=True):
         """The runs that have a memory label."""
         return np.asarray(np.isfinite(self.bytes).any(axis=1))
 
+    def unnamed(self) -> "RunTable":
+        """The same runs, had their jobs not named a framework."""
+        return tabulate_runs([replace(r, job=replace(r.job, framework="other")) for r in self.runs])
+
     def without(self, rows: Index) -> "RunTable":
         return self.take(np.delete(np.arange(len(self)), rows))
 
     def take(self, which: Index | Mask) -> "RunTable":
         rows = np.arange(len(self))[which]
+        table = self.table.take(rows)
         return RunTable(
             [self.runs[row] for row in rows],
-            self.table.take(rows),
-            self.measured_rank.take(rows),
+            table,
+            table if self.measured_rank is self.table else self.measured_rank.take(rows),
             self.seconds[rows],
             self.bytes[rows],
             self.outcome[rows],

@@ -5,8 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from perfmodel.physics.speed import TIME_TERMS, WORK
+from perfmodel.predictor.advice import to_narrow
+from perfmodel.predictor.bundle import Bundle
 from perfmodel.predictor.coverage import LEVELS
-from perfmodel.predictor.forecast import VERDICTS, Forecast, verdicts
+from perfmodel.predictor.forecast import Forecast
+from perfmodel.predictor.outlook import VERDICTS, outlook
 from perfmodel.predictor.trees import Array
 from perfmodel.spec.answer import Answer, Memory, Range, Throughput, Verdict
 from perfmodel.spec.draft import Resolved
@@ -23,22 +26,21 @@ _USUAL_HOST_GIB = 32.0  # below this, a job's need of RAM is not worth a line
 def summarise(
     resolved: Sequence[Resolved],
     result: Forecast,
-    probability: Array,
-    bundle: str,
+    bundle: Bundle,
     calibrations: Sequence[str | None],
     notices: Sequence[str],
 ) -> list[Answer]:
-    table, seconds = result.table, result.seconds
-    memory = _ranges(result.peaks.bytes / GIB, result.memory_interval[:, None, :]).tolist()
-    times = _ranges(seconds, result.speed_interval)
+    table, seconds, seen = result.table, result.seconds, outlook(bundle, result)
+    memory = _ranges(result.peaks.bytes / GIB, seen.memory_interval).tolist()
+    times = _ranges(seconds, seen.speed_interval)
     times[:, 1] = np.maximum(times[:, 1], np.minimum(table.fastest, seconds))
     rows = zip(
         resolved,
-        table.estimates,
-        verdicts(result, probability).tolist(),
-        probability.tolist(),
+        table.memory.estimates,
+        seen.verdict.tolist(),
+        seen.probability.tolist(),
         memory,
-        (table.capacity / GIB).tolist(),
+        (table.memory.capacity / GIB).tolist(),
         result.peaks.moment.tolist(),
         (np.exp(result.log_factors[:, :2]) / GIB).tolist(),
         times.tolist(),
@@ -48,12 +50,13 @@ def summarise(
         result.level.tolist(),
         calibrations,
         table.parameters,
+        to_narrow(result, seen, calibrations),
         strict=True,
     )
     answers = []
     for row in rows:
         item, estimate, place, risk, kinds, capacity, peak, scales, step, *rest = row
-        fastest, teraflops, terms, level, calibration, counts = rest
+        fastest, teraflops, terms, level, calibration, counts, advice = rest
         job, moment = item.job, estimate.moments[peak]
         breakdown = {name: size * scales[0] for name, size in moment.state.items() if size}
         for name, size in moment.batch.items():
@@ -74,12 +77,13 @@ def summarise(
         tokens = samples * tokens_per_sample(job)
         answers.append(
             Answer(
-                bundle=bundle,
+                bundle=bundle.id,
                 calibration=calibration,
                 job=job,
                 parameters=counts,
                 verdict=verdict,
                 oom_probability=risk,
+                to_narrow=advice,
                 memory=Memory(
                     allocated_gib=Range(*kinds[0]),
                     reserved_gib=Range(*kinds[1]),

@@ -11,6 +11,7 @@ from perfmodel.physics.memory import MemoryEstimate, estimate_memory
 from perfmodel.physics.parameters import parameters_of
 from perfmodel.physics.speed import WORK, Rates, model_flops, rates_on, work_of
 from perfmodel.predictor.features import CHOICES, STACK, columns, features_of, on_reference_gpus
+from perfmodel.predictor.open_choices import OPEN_CHOICES, left_open, with_values
 from perfmodel.predictor.trees import Array
 from perfmodel.spec.answer import Parameters
 from perfmodel.spec.gpus import gpu_of, reference_gpu
@@ -24,22 +25,54 @@ _Key = TypeVar("_Key", bound=Hashable)
 (_VENDOR,) = columns("vendor")
 
 
-class Table(Struct, frozen=True):
-    """A row a job. `state` and `batch` have a column for each moment of the step."""
+class Memories(Struct, frozen=True):
+    """The memory prior, a row a job. `state` and `batch` have a column for each moment."""
 
     jobs: Sequence[Job]
     estimates: Sequence[MemoryEstimate]
-    parameters: Sequence[Parameters]
-    features: Array
     state: Array
     batch: Array
     capacity: Array  # bytes
+
+    def take(self, rows: Index) -> "Memories":
+        return Memories(
+            [self.jobs[row] for row in rows],
+            [self.estimates[row] for row in rows],
+            self.state[rows],
+            self.batch[rows],
+            self.capacity[rows],
+        )
+
+
+class Cases(Struct, frozen=True):
+    """What the jobs leave open. The first three have a row a job and a column an open choice."""
+
+    flipped: Mask  # the job was estimated in the case that is not its framework's habit
+    chances: Array  # of that case before any run; 0 where the choice is not open
+    rows: Index  # of the last two, which hold each job with one choice turned the other way
+    memory: Memories
+    work: Array
+
+    def take(self, rows: Index) -> "Cases":
+        own = self.flipped[rows], self.chances[rows], self.rows[rows]
+        return Cases(*own, self.memory, self.work)
+
+
+class Table(Struct, frozen=True):
+    """A row a job."""
+
+    jobs: Sequence[Job]
+    ranks: Sequence[Any]  # whose memory is estimated
+    parameters: Sequence[Parameters]
+    features: Array
+    memory: Memories
     work: Array
     fastest: Array  # seconds of a step at the GPUs' peak rate
     # On the `reference_gpu`. Speed is corrected from these, so that neither a faster link nor a
     # faster card with the same chip can be given a worse correction.
     reference_features: Array
     reference_rates: Array
+    cases: Cases
 
     def __len__(self) -> int:
         return len(self.jobs)
@@ -60,25 +93,44 @@ class Table(Struct, frozen=True):
     def take(self, rows: Index) -> "Table":
         return Table(
             [self.jobs[row] for row in rows],
-            [self.estimates[row] for row in rows],
+            [self.ranks[row] for row in rows],
             [self.parameters[row] for row in rows],
             self.features[rows],
-            self.state[rows],
-            self.batch[rows],
-            self.capacity[rows],
+            self.memory.take(rows),
             self.work[rows],
             self.fastest[rows],
             self.reference_features[rows],
             self.reference_rates[rows],
+            self.cases.take(rows),
         )
 
 
-def tabulate(jobs: Sequence[Job], ranks: Sequence[Any] | None = None) -> Table:
-    """`ranks` says whose memory to estimate, where it is not the fullest rank's."""
-    if ranks is None:
-        estimates = [estimate_memory(job) for job in jobs]
-    else:
-        estimates = [estimate_memory(job, rank) for job, rank in zip(jobs, ranks, strict=True)]
+def tabulate(
+    jobs: Sequence[Job], ranks: Sequence[Any] | None = None, flipped: Mask | None = None
+) -> Table:
+    """By default, on the fullest rank and with every open choice as the framework's habit."""
+    ranks = ["fullest"] * len(jobs) if ranks is None else ranks
+    if flipped is None:
+        flipped = np.zeros((len(jobs), len(OPEN_CHOICES)), dtype=np.bool_)
+    settled, work, cases = _cases(jobs, ranks, flipped)
+    features = features_of(jobs)
+    peak = work[:, WORK.index("peak_flops")] * work[:, WORK.index("gpus")]
+    rates = [rates_on(job, reference_gpu(job.hardware)) for job in jobs]
+    return Table(
+        jobs,
+        ranks,
+        [parameters_of(job) for job in jobs],
+        features,
+        memories_of(settled, list(map(estimate_memory, settled, ranks))),
+        work,
+        np.array([model_flops(job) for job in jobs], dtype=np.float64) / peak,
+        on_reference_gpus(features, jobs),
+        np.array(rates, dtype=np.float64).reshape(-1, len(Rates._fields)),
+        cases,
+    )
+
+
+def memories_of(jobs: Sequence[Job], estimates: Sequence[MemoryEstimate]) -> Memories:
     width = max((len(estimate.moments) for estimate in estimates), default=1)
     sums: list[float] = []
     for estimate in estimates:
@@ -86,23 +138,8 @@ def tabulate(jobs: Sequence[Job], ranks: Sequence[Any] | None = None) -> Table:
             sums += (sum(moment.state.values()), sum(moment.batch.values()))
         sums += (0.0, 0.0) * (width - len(estimate.moments))
     both = np.array(sums, dtype=np.float64).reshape(len(jobs), width, 2)
-    features = features_of(jobs)
-    work = np.array([work_of(job) for job in jobs], dtype=np.float64).reshape(-1, len(WORK))
-    peak = work[:, WORK.index("peak_flops")] * work[:, WORK.index("gpus")]
-    rates = [rates_on(job, reference_gpu(job.hardware)) for job in jobs]
-    return Table(
-        jobs,
-        estimates,
-        [parameters_of(job) for job in jobs],
-        features,
-        both[:, :, 0],
-        both[:, :, 1],
-        np.array([gpu_of(job.hardware).memory_gib * GIB for job in jobs], dtype=np.float64),
-        work,
-        np.array([model_flops(job) for job in jobs], dtype=np.float64) / peak,
-        on_reference_gpus(features, jobs),
-        np.array(rates, dtype=np.float64).reshape(-1, len(Rates._fields)),
-    )
+    capacity = np.array([gpu_of(job.hardware).memory_gib * GIB for job in jobs], dtype=np.float64)
+    return Memories(jobs, estimates, both[:, :, 0], both[:, :, 1], capacity)
 
 
 def rows_by(keys: Iterable[_Key]) -> dict[_Key, Index]:
@@ -111,3 +148,43 @@ def rows_by(keys: Iterable[_Key]) -> dict[_Key, Index]:
     for row, key in enumerate(keys):
         members.setdefault(key, []).append(row)
     return {key: np.array(rows, dtype=np.intp) for key, rows in members.items()}
+
+
+def distinct_rows(array: Array) -> tuple[Array, Index]:
+    """Those rows, and each row's place among them. Many times quicker than `np.unique`."""
+    places: dict[bytes, int] = {}
+    inverse = [places.setdefault(row.tobytes(), len(places)) for row in array]
+    return array[np.unique(inverse, return_index=True)[1]], np.array(inverse, dtype=np.intp)
+
+
+def _cases(
+    jobs: Sequence[Job], ranks: Sequence[Any], flipped: Mask
+) -> tuple[list[Job], Array, Cases]:
+    """Each job in its own case, that job's work, and its other cases."""
+    chances, rows = np.zeros(flipped.shape), np.zeros(flipped.shape, dtype=np.intp)
+    settled: list[Job] = []
+    others: list[Job] = []
+    estimates, owners, timed = [], [], {}
+    for row, (job, rank, own) in enumerate(zip(jobs, ranks, flipped.tolist(), strict=True)):
+        found = left_open(job)
+        # Every open field is set, so that none follows another that is turned.
+        values = {each.place: each.value(own[each.place]) for each in found}
+        settled.append(with_values(job, values) if any(own) else job)
+        for turned in found:
+            place = turned.place
+            chances[row, place], rows[row, place] = turned.chance, len(others)
+            other = with_values(job, values | {place: turned.value(not own[place])})
+            if OPEN_CHOICES[place].timed:
+                timed[len(others)] = other
+            others.append(other)
+            owners.append(row)
+            estimates.append(estimate_memory(other, rank))
+    work = _work_of(settled)
+    other_work = work[owners]
+    other_work[list(timed)] = _work_of(list(timed.values()))
+    memory = memories_of(others, estimates)
+    return settled, work, Cases(flipped & (chances > 0), chances, rows, memory, other_work)
+
+
+def _work_of(jobs: Sequence[Job]) -> Array:
+    return np.array([work_of(job) for job in jobs], dtype=np.float64).reshape(-1, len(WORK))

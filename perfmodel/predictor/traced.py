@@ -9,11 +9,11 @@ from msgspec.structs import replace
 from perfmodel.physics.memory import Churn, MemoryEstimate, Moment, estimate_memory
 from perfmodel.physics.speed import TIME_TERMS, peak_flops
 from perfmodel.predictor.coverage import FAR
-from perfmodel.predictor.forecast import Forecast, oom_probability
-from perfmodel.predictor.peaks import FACTORS, allocator_of, peaks_of
+from perfmodel.predictor.forecast import SECONDS, Forecast
+from perfmodel.predictor.peaks import FACTORS, KINDS, allocator_of, peaks_of
 from perfmodel.predictor.predictor import default_bundle
 from perfmodel.predictor.summary import summarise
-from perfmodel.predictor.table import tabulate
+from perfmodel.predictor.table import memories_of, tabulate
 from perfmodel.spec.answer import Answer, Parameters, Suggestion
 from perfmodel.spec.draft import Resolved
 from perfmodel.spec.gpus import gpu_of
@@ -88,29 +88,32 @@ def _answer(
         parameters=[
             Parameters(total=trace.parameters, active=trace.parameters, trained=trace.trained)
         ],
-        estimates=[MemoryEstimate(moments, 0.0, (_churn(moments),))],
-        state=np.array([[sum(moment.state.values()) for moment in moments]]),
-        batch=np.array([[sum(moment.batch.values()) for moment in moments]]),
+        memory=memories_of([job], [MemoryEstimate(moments, 0.0, (_churn(moments),))]),
         fastest=np.array([flops / peak_flops(job)]),
     )
     seconds = _seconds(job, trace, scale, float(table.fastest[0]))
-    allocator = allocator_of(table, bundle.fitted.allocator_constants)
+    allocator = allocator_of(table.memory, bundle.allocator_constants)
     log_factors = np.zeros((1, len(FACTORS)))
-    peaks = peaks_of(table, allocator, log_factors)
+    peaks = peaks_of(table.memory, allocator, log_factors)
     intervals = bundle.fitted.intervals
+    noise = np.array([intervals["memory"][FAR]]) * _MEMORY_ERROR_SCALE + _MEMORY_WIDENING
     result = Forecast(
         table=table,
         allocator=allocator,
         log_factors=log_factors,
         peaks=peaks,
-        memory_interval=np.array([intervals["memory"][FAR]]) + _MEMORY_WIDENING,
-        margin=np.log(peaks.needed / table.capacity),
+        memory_noise=np.stack([noise] * len(KINDS), axis=1),
+        margin_noise=noise,
+        margin=np.log(peaks.needed / table.memory.capacity),
         memory_error_scale=np.array([_MEMORY_ERROR_SCALE]),
         terms=np.array([[seconds.get(term, 0.0) for term in TIME_TERMS]]),
-        speed_interval=np.array([intervals["speed"][FAR]]) + _SPEED_WIDENING,
+        speed_noise=np.array([intervals["speed"][FAR]]) + _SPEED_WIDENING,
         level=np.array([FAR]),
+        learned=np.zeros(1),
+        shifts=np.zeros((*table.cases.chances.shape, SECONDS + 1)),  # the trace saw what runs
+        chances=np.zeros(table.cases.chances.shape),
     )
-    return summarise([resolved], result, oom_probability(bundle, result), bundle.id, [None], ())[0]
+    return summarise([resolved], result, bundle, [None], ())[0]
 
 
 def _gradient_bytes(trace: Trace) -> int:

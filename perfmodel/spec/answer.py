@@ -57,6 +57,21 @@ class Parameters(Struct, frozen=True, kw_only=True):
     trained: int
 
 
+class Case(Struct, frozen=True, kw_only=True):
+    value: Any  # of the field
+    meaning: str  # in words that can follow "if"
+    verdict: Verdict
+    allocated_gib: float
+
+
+class Dependency(Struct, frozen=True, kw_only=True):
+    """Something that the job leaves open, and that would change the verdict."""
+
+    field: str  # to set
+    question: str
+    cases: list[Case]  # the one that the answer's figures are for comes first
+
+
 class Suggestion(Struct, frozen=True, kw_only=True):
     """A change that makes the job fit."""
 
@@ -74,6 +89,8 @@ class Answer(Struct, frozen=True, kw_only=True):
     parameters: Parameters = Parameters(total=0, active=0, trained=0)
     verdict: Verdict
     oom_probability: float
+    depends_on: list[Dependency] = []
+    to_narrow: str | None = None  # where the intervals are wide: what would narrow them
     memory: Memory
     throughput: Throughput
     support: Support

@@ -6,7 +6,9 @@ A function that gives a list leaves it to its caller to join the items, and to b
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from perfmodel.spec.answer import Answer, Range, Suggestion
+import msgspec
+
+from perfmodel.spec.answer import Answer, Dependency, Range, Suggestion
 from perfmodel.spec.edits import edits
 from perfmodel.spec.job import Job
 from perfmodel.spec.model import IMAGE_FAMILIES
@@ -28,6 +30,7 @@ _SUPPORT = {
     "far": "no run like this one has been measured",
 }
 _THOUSANDS = ("", "K", "M", "B", "T")
+_CASES = {"fits": "fits in", "tight": "is tight at", "oom": "runs out of memory at"}
 _SMALL_SHARE = 0.01  # parts below this are summed as "other"
 
 
@@ -144,6 +147,32 @@ def subject(answer: Answer) -> str:
 
 def risk(answer: Answer) -> str:
     return f"risk of OOM: {chance(answer.oom_probability)}"
+
+
+def value(setting: object) -> str:
+    """As a job file writes it."""
+    return setting if isinstance(setting, str) else msgspec.json.encode(setting).decode()
+
+
+def deciding(question: str) -> str:
+    return f"The verdict depends on this: {question}"
+
+
+def warnings(answer: Answer) -> list[str]:
+    """Without those that repeat a question of `depends_on`."""
+    asked = [deciding(dependency.question) for dependency in answer.depends_on]
+    return [warning for warning in answer.warnings if warning not in asked]
+
+
+def cases(dependency: Dependency) -> str:
+    """A question's cases in a sentence, and the field that answers it."""
+    told = [
+        f"{_CASES[case.verdict]} {figure(case.allocated_gib)} GiB if {case.meaning}"
+        for case in dependency.cases
+    ]
+    values = " or ".join(dict.fromkeys(value(case.value) for case in dependency.cases))
+    is_told = dependency.field in dependency.cases[0].meaning
+    return f"It {'; '.join(told)}. Set {dependency.field}{'' if is_told else f' to {values}'}."
 
 
 def fullness(answer: Answer) -> str:

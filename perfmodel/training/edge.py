@@ -8,11 +8,12 @@ from scipy.special import expit
 from perfmodel.physics.speed import Prior
 from perfmodel.predictor.boosting import TreeSettings, balanced, boost
 from perfmodel.predictor.bundle import Edge
-from perfmodel.predictor.forecast import edge_logit
-from perfmodel.predictor.run_table import FAILED, OK, UNUSABLE
-from perfmodel.predictor.table import Index
+from perfmodel.predictor.outlook import edge_logit, scaled_margins
+from perfmodel.predictor.run_table import FAILED, OK, OOM, UNUSABLE
+from perfmodel.predictor.table import Index, Mask
 from perfmodel.predictor.trees import Array, Trees
 from perfmodel.training.fit_constants import Constants, deviance, fit_constants
+from perfmodel.training.intervals import Unseen
 
 _SURELY_FITS = -0.5  # a failure at a margin below this has another cause than memory
 _MISLABELLED = 0.02  # outcomes that no margin explains, such as those of misdescribed jobs
@@ -24,26 +25,30 @@ _TREES = TreeSettings(
 )
 
 
-def fit_edge(
-    margin: Array, outcome: Index, sources: Sequence[str], seed: int
-) -> tuple[Edge, Trees]:
-    """`margin` must come from models that had not seen the run's source."""
-    usable = np.flatnonzero(outcome != UNUSABLE)
-    margin, outcome = margin[usable], outcome[usable]
-    names = np.array(sources)[usable]
+def fit_edge(unseen: Sequence[Unseen], seed: int) -> tuple[Edge, Trees]:
+    """A run's chance of dying is the mean of those of its cases."""
+    runs = [
+        (run.source, outcome)
+        for each in unseen
+        for run, outcome in zip(each.run_table.runs, each.run_table.outcome, strict=True)
+    ]
     # A source that reports only its successes says nothing of where the edge is.
-    telling = np.isin(names, names[outcome != OK])
-    margin, outcome, names = margin[telling], outcome[telling], names[telling]
-    if not len(margin):
+    telling = {source for source, outcome in runs if outcome in (OOM, FAILED)}
+    used = [source in telling and outcome != UNUSABLE for source, outcome in runs]
+    if not any(used):
         return Edge(), Trees()
+    names, outcome = (np.array(column)[used] for column in zip(*runs, strict=True))
+    run_of, margin, share = _cases(unseen, np.array(used))
     died = outcome != OK
     weights = balanced(names.tolist(), _BALANCE)
-    floor = _background(margin, outcome, names)
+    floor = _background(np.asarray(np.bincount(run_of, share * margin), float), outcome, names)
     reach = 1 - _MISLABELLED - floor
 
     def chance_of_dying(logit: Array) -> tuple[Array, Array]:
+        """Of each run, and its slope in each case's logit."""
         oom = expit(logit)
-        return floor + reach * oom, reach * oom * (1 - oom)
+        slope = reach[run_of] * share * oom * (1 - oom)
+        return floor + reach * np.bincount(run_of, share * oom), slope
 
     def residuals(constants: Constants) -> Array:
         chance, _ = chance_of_dying(edge_logit(_edge_at(constants), margin))
@@ -54,11 +59,23 @@ def fit_edge(
 
     def objective(scores: Array) -> tuple[Array, Array]:
         chance, slope = chance_of_dying(start + scores)
-        precision = weights * slope / (chance * (1 - chance))
-        return precision * (chance - died), precision * slope
+        precision = (weights / (chance * (1 - chance)))[run_of] * slope
+        return precision * (chance - died)[run_of], precision * np.bincount(run_of, slope)[run_of]
 
     trees = boost(margin[:, None], ["margin"], objective, _TREES, seed, monotone_constraints=[1])
     return edge, trees
+
+
+def _cases(unseen: Sequence[Unseen], used: Mask) -> tuple[Index, Array, Array]:
+    """A row for each case of a used run: that run's place among them, its margin and its weight."""
+    parts, first = [], 0
+    for each in unseen:
+        cases = scaled_margins(each.fullest)
+        rows, columns = np.nonzero(cases.weights)
+        parts.append((first + rows, cases.shifts[rows, columns], cases.weights[rows, columns]))
+        first += len(cases.weights)
+    runs, margin, share = (np.concatenate(column) for column in zip(*parts, strict=True))
+    return (np.cumsum(used) - 1)[runs][used[runs]], margin[used[runs]], share[used[runs]]
 
 
 def _edge_at(constants: Constants) -> Edge:

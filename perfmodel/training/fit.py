@@ -9,18 +9,20 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from perfmodel.physics.speed import step_terms
-from perfmodel.predictor.boosting import fit_memory, fit_speed
-from perfmodel.predictor.bundle import QUANTITIES, Bundle, Fitted, Interval
+from perfmodel.predictor.boosting import MemoryLabels, fit_memory, fit_speed, source_weights
+from perfmodel.predictor.bundle import QUANTITIES, Bundle, Fitted
 from perfmodel.predictor.coverage import LEVELS, PARTS, Coverage, Nearness, trust
-from perfmodel.predictor.features import FEATURES
+from perfmodel.predictor.features import CHOICES, FEATURES
 from perfmodel.predictor.forecast import (
     covered_features,
+    forecast,
     interval_level,
     memory_correction,
     speed_correction,
+    speed_rows,
 )
 from perfmodel.predictor.forest import Forest, group_of
-from perfmodel.predictor.peaks import allocator_of, memory_error_scale_of, peaks_of
+from perfmodel.predictor.peaks import peaks_of
 from perfmodel.predictor.run_table import RunTable
 from perfmodel.predictor.table import Index, rows_by
 from perfmodel.predictor.trees import Array, Trees
@@ -29,7 +31,7 @@ from perfmodel.training.edge import fit_edge
 from perfmodel.training.fit_allocator import fit_allocator
 from perfmodel.training.fit_time import fit_time
 from perfmodel.training.hold_outs import HOLD_OUTS, folds_of
-from perfmodel.training.intervals import HALF_A_SOURCE, UNKNOWN, intervals_of
+from perfmodel.training.intervals import HALF_A_SOURCE, UNKNOWN, Unseen, fit_noise
 from perfmodel.training.settings import Settings
 
 # Inside a fit: (folds, how many of them are used). Only sources are too few to skip any.
@@ -42,6 +44,7 @@ _DECAYS = {
 }
 _CLIPPED = 0.25  # a log error past this is simply wrong, and must not steer the shrinkage
 _FEWEST_OF_A_FAMILY = 10
+_UNNAMED_RUNS = 20  # of each source
 _HARM = 2.0  # added to the weight of an error that the prior alone would not have made
 # Before any fold has said how far to trust the trees.
 _NO_DECAY = dict.fromkeys(QUANTITIES, (0.0,) * len(PARTS))
@@ -52,12 +55,11 @@ class HeldOutFold(Struct, frozen=True):
 
     hold_out: str
     run_table: RunTable
+    model: Bundle
     seconds: Array  # by the prior
     allocator: Array  # on the rank that was measured
-    fullest_allocator: Array
     correction: dict[str, Array]
     nearness: dict[str, Nearness]
-    level: dict[str, Index]  # of the interval
 
     def residuals(self, quantity: str, decay: Array | None) -> Array:
         """log(measured / predicted), a row a run and a column a kind. `None`: the prior alone."""
@@ -65,15 +67,8 @@ class HeldOutFold(Struct, frozen=True):
         correction = self.correction[quantity] * share
         if quantity == "speed":
             return np.log(self.run_table.seconds / self.seconds)[:, None] - correction
-        peaks = peaks_of(self.run_table.measured_rank, self.allocator, correction)
+        peaks = peaks_of(self.run_table.measured_rank.memory, self.allocator, correction)
         return np.log(self.run_table.bytes / peaks.bytes)
-
-    def margin(self, decay: Array) -> tuple[Array, Array]:
-        """log(needed / capacity) on the fullest rank, and the scale of its likely error."""
-        table, share = self.run_table.table, trust(self.nearness["memory"].distances, decay)
-        inputs = table, self.fullest_allocator, self.correction["memory"] * share[:, None]
-        peaks = peaks_of(*inputs)
-        return np.log(peaks.needed / table.capacity), memory_error_scale_of(*inputs, peaks)
 
 
 def fit(run_table: RunTable, settings: Settings) -> Bundle:
@@ -89,21 +84,17 @@ def fit_and_score(run_table: RunTable, settings: Settings) -> tuple[Bundle, dict
     whole = fit_models(run_table, settings)
     folds = list(held_out_folds(run_table, settings, whole))
     decay = {quantity: best_decay(folds, quantity)[0] for quantity in QUANTITIES}
-    unseen = [fold for fold in folds if fold.hold_out == "source"]
-    margins = [fold.margin(decay["memory"]) for fold in unseen]
-    edge, oom_trees = fit_edge(
-        np.concatenate([margin / scale for margin, scale in margins] or [np.zeros(0)]),
-        np.concatenate([fold.run_table.outcome for fold in unseen] or [np.zeros(0, np.intp)]),
-        [run.source for fold in unseen for run in fold.run_table.runs],
-        settings.seed,
-    )
-    fitted = replace(
-        whole.fitted,
-        decay={quantity: tuple(rates.tolist()) for quantity, rates in decay.items()},
-        intervals={quantity: _intervals(folds, quantity, decay[quantity]) for quantity in decay},
-        edge=edge,
-    )
-    errors = {quantity: _errors(folds, quantity, decay[quantity]) for quantity in QUANTITIES}
+    rates = {quantity: tuple(each.tolist()) for quantity, each in decay.items()}
+    fitted = replace(whole.fitted, decay=rates)
+    held_out = [(fold.model, fold.run_table) for fold in folds if fold.hold_out == "source"]
+    unseen = [_unseen(model, runs, fitted) for model, runs in held_out]
+    unnamed = [_unseen(m, _some(runs, settings.seed).unnamed(), fitted) for m, runs in held_out]
+    noise = {quantity: fit_noise(unseen, unnamed, quantity) for quantity in QUANTITIES}
+    fitted = replace(fitted, widenings={name: factors for name, (_, factors) in noise.items()})
+    edge, oom_trees = fit_edge([_unseen(*pair, fitted) for pair in held_out], settings.seed)
+    intervals = {name: each for name, (each, _) in noise.items()}
+    fitted = replace(fitted, intervals=intervals, edge=edge)
+    errors = {f"{name} error": _errors(folds, name, decay[name]) for name in QUANTITIES}
     return Bundle(fitted, whole.forests, oom_trees), errors
 
 
@@ -119,13 +110,12 @@ def fit_models(run_table: RunTable, settings: Settings, constants: Fitted | None
         sources = [run.source for run in speed_runs.runs]
         time = fit_time(speed_runs.table.work, speed_runs.seconds, sources)
         allocator = fit_allocator(run_table.runs)
-    slack = memory_runs.allocator(allocator)
     speed = {
-        group: fit_speed(speed_runs.take(rows), time, settings.speed, settings.seed)
+        group: _speed_trees(speed_runs.take(rows), time, settings)
         for group, rows in _groups(speed_runs, by_cluster=True).items()
     }
     memory = {
-        group: fit_memory(memory_runs.take(rows), slack[rows], settings.memory, settings.seed)
+        group: _memory_trees(memory_runs.take(rows), allocator, settings)
         for group, rows in _groups(memory_runs, by_cluster=False).items()
     }
     forests = {"speed": Forest(speed), "memory": Forest(memory)}
@@ -181,25 +171,59 @@ def best_decay(folds: list[HeldOutFold], quantity: str) -> tuple[Array, float]:
     return decays[best], costs[best]
 
 
+def _speed_trees(run_table: RunTable, constants: dict[str, float], settings: Settings) -> Trees:
+    target = np.log(run_table.seconds / step_terms(run_table.table.work, constants).sum(axis=1))
+    rows, weights = speed_rows(run_table.table, constants), source_weights(run_table)
+    return fit_speed(rows, target, weights, settings.speed, settings.seed)
+
+
+def _memory_trees(run_table: RunTable, constants: dict[str, float], settings: Settings) -> Trees:
+    table = run_table.measured_rank
+    slack = run_table.allocator(constants)
+    labels = MemoryLabels(table.stack, table.memory, slack, 0.0, run_table.bytes)
+    return fit_memory(labels, source_weights(run_table), settings.memory, settings.seed)
+
+
+def _some(run_table: RunTable, seed: int) -> RunTable:
+    draw, sources = np.random.default_rng(seed), rows_by(run.source for run in run_table.runs)
+    return run_table.take(
+        np.concatenate([draw.permutation(rows)[:_UNNAMED_RUNS] for rows in sources.values()])
+    )
+
+
+def _unseen(model: Bundle, held: RunTable, shared: Fitted) -> Unseen:
+    """`shared` has what all the folds chose together."""
+    fitted = replace(model.fitted, decay=shared.decay, widenings=shared.widenings)
+    model, levels = Bundle(fitted, model.forests, Trees()), {}
+    fullest = measured = forecast(model, held.table)
+    if held.measured_rank is not held.table:
+        measured = forecast(model, held.measured_rank)
+    for name, forest in model.forests.items():
+        nearness = model.coverage[name].nearness(covered_features(name, forest, held.table))
+        levels[name] = interval_level(nearness, forest, held.table)
+    return Unseen(held, fullest, measured, levels)
+
+
 def _cells(features: Array) -> list[list[int]]:
     """The measured kinds of job. A handful of runs does not make a family of models known."""
     _, family, counts = np.unique(
         features[:, FEATURES.index("family")], return_inverse=True, return_counts=True
     )
-    cells: list[list[int]] = (
-        Coverage.of(features[counts[family] >= _FEWEST_OF_A_FAMILY]).cells.astype(int).tolist()
-    )
+    named = features[:, FEATURES.index("framework")] != CHOICES["framework"].index("other")
+    known = features[named & (counts[family] >= _FEWEST_OF_A_FAMILY)]
+    cells: list[list[int]] = Coverage.of(known).cells.astype(int).tolist()
     return cells
 
 
 def _groups(run_table: RunTable, by_cluster: bool) -> dict[str, Index]:
+    """`other` is no one stack, so what its runs show holds for no other job that names it."""
     groups = rows_by(group_of(job, by_cluster) for job in run_table.table.jobs)
-    return {name: groups[name] for name in sorted(groups)}
+    return {name: groups[name] for name in sorted(groups) if name != "other"}
 
 
 def _predict_fold(model: Bundle, hold_out: str, held: RunTable) -> HeldOutFold:
     table, forests = held.table, model.forests
-    terms = step_terms(table.work, model.fitted.time_constants)
+    terms = step_terms(table.work, model.time_constants)
     nearness = {
         name: model.coverage[name].nearness(covered_features(name, forests[name], table))
         for name in QUANTITIES
@@ -207,17 +231,14 @@ def _predict_fold(model: Bundle, hold_out: str, held: RunTable) -> HeldOutFold:
     return HeldOutFold(
         hold_out,
         held,
+        model,
         terms.sum(axis=1),
-        held.allocator(model.fitted.allocator_constants),
-        allocator_of(table, model.fitted.allocator_constants),
+        held.allocator(model.allocator_constants),
         {
-            "speed": speed_correction(forests["speed"], table, model.fitted.time_constants)[
-                :, None
-            ],
+            "speed": speed_correction(forests["speed"], table, model.time_constants)[:, None],
             "memory": memory_correction(forests["memory"], table),
         },
         nearness,
-        {name: interval_level(nearness[name], forests[name], table) for name in QUANTITIES},
     )
 
 
@@ -231,21 +252,9 @@ def _errors(folds: list[HeldOutFold], quantity: str, decay: Array) -> dict[str, 
     for fold in folds:
         residuals = fold.residuals(quantity, decay)
         for row, kind in zip(*np.nonzero(np.isfinite(residuals)), strict=True):
-            sources = pooled.setdefault(fold.hold_out, {})
+            sources = pooled.setdefault(f"{fold.hold_out} held out", {})
             sources.setdefault(fold.run_table.runs[row].source, []).append(residuals[row, kind])
     return {
         hold_out: {name: float(np.median(np.abs(errors))) for name, errors in sources.items()}
         for hold_out, sources in pooled.items()
     }
-
-
-def _intervals(folds: list[HeldOutFold], quantity: str, decay: Array) -> tuple[Interval, ...]:
-    if not folds:
-        return (UNKNOWN,) * len(LEVELS)
-    residuals = np.concatenate([fold.residuals(quantity, decay) for fold in folds])
-    if quantity == "memory":
-        residuals /= np.concatenate([fold.margin(decay)[1] for fold in folds])[:, None]
-    rows, kinds = np.nonzero(np.isfinite(residuals))
-    levels = np.concatenate([fold.level[quantity] for fold in folds])
-    sources = np.array([source for _, source in _keys(folds)])
-    return intervals_of(residuals[rows, kinds], levels[rows], sources[rows])

@@ -31,10 +31,10 @@ def fingerprint(run_table: RunTable) -> list[float]:
     table = run_table.table
     arrays = (
         table.features,
-        table.state,
-        table.batch,
-        table.capacity,
+        table.memory.state,
+        table.memory.batch,
+        table.memory.capacity,
         speed.step_terms(table.work, speed.DEFAULT_CONSTANTS),
-        allocator_of(table, allocator.DEFAULT_CONSTANTS),
+        allocator_of(table.memory, allocator.DEFAULT_CONSTANTS),
     )
     return [float(np.log1p(array).sum() / len(table)) for array in arrays]

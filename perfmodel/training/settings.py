@@ -2,10 +2,10 @@
 
 from msgspec import Struct
 
-from perfmodel.predictor.boosting import TreeSettings
+from perfmodel.predictor.boosting import MEMORY_TREES, SPEED_TREES, TreeSettings
 
 
 class Settings(Struct, frozen=True, kw_only=True):
-    speed: TreeSettings = TreeSettings(rounds=150, learning_rate=0.12, leaves=24, l2=0.6)
-    memory: TreeSettings = TreeSettings(rounds=200, learning_rate=0.28, leaves=24, l2=0.1)
+    speed: TreeSettings = SPEED_TREES
+    memory: TreeSettings = MEMORY_TREES
     seed: int = 0

@@ -1,13 +1,16 @@
-"""A record in MLflow of each training, tuning trial and evaluation."""
+"""A record in MLflow of each training, tuning trial, evaluation and calibration."""
 
+import importlib.util
 import logging
 import os
 import re
+import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from perfmodel.predictor.calibration.fit import Report
 from perfmodel.spec.home import home
 
 EXPERIMENT = "perfmodel"
@@ -16,10 +19,12 @@ EXPERIMENT = "perfmodel"
 def track(
     kind: str, parameters: Mapping[str, Any], metrics: Mapping[str, Any], files: Path | None = None
 ) -> str | None:
-    """Record one finished piece of work. Nested metrics get dotted names.
+    """Record one finished piece of work. MLflow groups metrics by the slashes that nesting gives.
 
     Returns what went wrong, if anything did: the work itself must not be lost over its record.
     """
+    if os.environ.get("PERFMODEL_TRACK", "").strip().lower() == "off":
+        return None
     os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"  # read at import
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
     try:
@@ -33,6 +38,24 @@ def track(
     except Exception as error:
         return f"Not recorded in MLflow: {str(error).partition(chr(10))[0][:300]}"
     return None
+
+
+def track_calibration(
+    parameters: Mapping[str, Any], reports: Sequence[Report], content: bytes
+) -> str | None:
+    """As `track`, but silent without MLflow, which calibrating doesn't need."""
+    if importlib.util.find_spec("mlflow") is None:
+        return None
+    metrics: dict[str, dict[str, float]] = {}
+    for report in reports:
+        own = metrics[report.name] = {"runs": report.runs}
+        changes = {"speed error": report.speed, "memory error": report.memory}
+        for name, change in (changes | {"wrong verdicts": report.edge}).items():
+            if change:
+                own |= {f"{name} before": change.before, f"{name} after": change.after}
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "calibration.json").write_bytes(content)
+        return track("calibrate", parameters, metrics, Path(folder))
 
 
 def _record(
@@ -59,14 +82,14 @@ def _record(
         params=[mlflow.entities.Param(name, str(value)) for name, value in parameters.items()],
     )
     if files:
-        client.log_artifacts(run, str(files), "bundle")
+        client.log_artifacts(run, str(files), "bundle" if kind == "train" else None)
     client.set_terminated(run)
 
 
 def _numbers(value: object, name: str) -> Iterator[tuple[str, float]]:
     if isinstance(value, Mapping):
         for key, item in value.items():
-            part = re.sub(r"[^\w-]", "_", str(key), flags=re.ASCII)[:60]
-            yield from _numbers(item, f"{name}.{part}" if name else part)
+            part = " ".join(re.findall(r"[\w-]+", str(key), flags=re.ASCII))[:80] or "unnamed"
+            yield from _numbers(item, f"{name}/{part}" if name else part)
     elif isinstance(value, int | float):
         yield name, float(value)

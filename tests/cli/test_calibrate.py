@@ -118,11 +118,11 @@ def test_without_runs_it_says_how_to_get_some(cli):
 
 
 def test_it_says_how_many_of_the_stored_runs_it_used(main, slow):
-    many = [replace(slow[0], id=f"repeat-{number}") for number in range(160)]
-    store.add(many)
-    assert "150 of 160 runs were used" in main("calibrate").stdout
+    failed = replace(slow[0], id="failed", measured=Measured(outcome="failed"))
+    store.add([*slow[:3], failed])
+    assert "3 of 4 runs were used" in main("calibrate").stdout
     (report,) = json.loads(main("calibrate", "--json").stdout)["scopes"]
-    assert (report["runs"], report["runs_given"]) == (150, 160)
+    assert (report["runs"], report["runs_given"]) == (3, 4)
 
 
 @pytest.mark.parametrize("flag", ["--undo", "--reset"])

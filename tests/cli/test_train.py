@@ -29,6 +29,8 @@ def recorded(database):
 
 
 def test_training_repeats_resumes_its_tuning_and_is_recorded(cli, home, tmp_path, monkeypatch):
+    monkeypatch.delenv("PERFMODEL_TRACK")
+
     def train(folder, trials):
         result = cli("train", *FOUNDING, "--tune", trials, "--out", tmp_path / folder, "--json")
         assert result.returncode == 0, result.stderr
@@ -42,7 +44,7 @@ def test_training_repeats_resumes_its_tuning_and_is_recorded(cli, home, tmp_path
     client, runs = recorded(home / "mlflow.db")
     assert sorted(run.info.run_name for run in runs) == ["train", "train", "tune", "tune"]
     assert runs[0].data.params["data_hash"] == first["data_hash"]
-    assert runs[0].data.metrics["inner.speed.config.libai"] > 0
+    assert runs[0].data.metrics["speed error/config held out/libai"] > 0
     files = {file.path for file in client.list_artifacts(runs[0].info.run_id, "bundle")}
     assert {"bundle/bundle.json", "bundle/speed-oneflow.txt"} <= files
 
@@ -56,6 +58,7 @@ def test_the_shipped_bundle_is_not_replaced_by_one_that_saw_less(cli):
 
 
 def test_evaluating_scores_each_source_and_writes_the_page(cli, tmp_path, monkeypatch):
+    monkeypatch.delenv("PERFMODEL_TRACK")
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path / 'team.db'}")
     page = tmp_path / "out" / "accuracy.md"
     result = cli("evaluate", *FOUNDING, "--hold-out", "source", "--page", page, "--json")
@@ -65,10 +68,14 @@ def test_evaluating_scores_each_source_and_writes_the_page(cli, tmp_path, monkey
     error = scores["source"]["memory"]["sources"]["libai"]["error"]
     assert error["prior"] < error["trees"]
     assert set(scores["calibrated"]["speed"]["sources"]) == {"libai"}
+    assert set(scores["chosen"]["speed"]["sources"]) == {"libai", "pco16"}
+    named, unnamed = (scores[name]["memory"]["sources"]["libai"] for name in ("source", "unnamed"))
+    assert named["labels"] == unnamed["labels"] and named["error"] != unnamed["error"]
+    assert 0 < scores["source"]["verdicts"]["brier"] < 0.25
     assert f"{error['full']:.1%}" in page.read_text()
     assert len(list(page.parent.glob("accuracy-pictures/*.png"))) == 3
     (run,) = recorded(tmp_path / "team.db")[1]
-    assert run.data.metrics["source.memory.sources.libai.error.full"] == error["full"]
+    assert run.data.metrics["holding out the whole source/memory error on libai"] == error["full"]
 
 
 def test_scoring_a_file_warns_when_the_bundle_has_seen_it(cli):

@@ -81,7 +81,7 @@ def test_whether_experts_are_quantised_is_asked_where_it_decides():
     job = {**LORA, "training__method": "qlora", "training__lora_targets": "attention"}
     unsaid = answer("qwen3-30b-a3b", "L40S", **job)
     assert unsaid.verdict == "tight"
-    assert "training.quantize_experts" in unsaid.warnings[0]
+    assert unsaid.depends_on[0].field == "training.quantize_experts"
     said = [answer("qwen3-30b-a3b", "L40S", **job, training__quantize_experts=on) for on in (1, 0)]
     assert [each.verdict for each in said] == ["fits", "oom"]
 
@@ -120,7 +120,7 @@ def test_a_hybrid_trains_its_mixers_and_their_kernels_save_memory_and_time():
 def test_an_oom_that_the_kernels_would_lift_is_a_question():
     job = {"training__method": "lora", "training__seq_len": 5120, "training__loss": "chunked"}
     asked = answer("qwen3.5-9b", **job)
-    assert (asked.verdict, "training.mixer_kernels" in asked.warnings[0]) == ("tight", True)
+    assert (asked.verdict, asked.depends_on[0].field) == ("tight", "training.mixer_kernels")
 
 
 def test_pixels_and_a_trained_tower_cost_memory_and_time():
@@ -181,7 +181,7 @@ def test_recomputing_more_modules_keeps_less_and_takes_longer():
     redone = [each.throughput.breakdown_s["recomputation"] for each in answers]
     assert memory[0] > memory[1] > memory[2]
     assert redone[0] < redone[1] < redone[2]
-    assert [answers[0].verdict, answers[2].verdict] == ["oom", "fits"]
+    assert answers[0].oom_probability > 0.9 > 0.15 > answers[2].oom_probability
 
 
 def test_dualpipe_doubles_the_weights_and_hides_the_experts_traffic():

@@ -43,7 +43,8 @@ def piped(**keys):
 def test_nemotron_3_super_has_120b_parameters_and_fits_where_it_was_trained(saved):
     script = saved(SUPER, "train.sh")
     answer = perfmodel.predict(script, gpu="GB200")
-    assert (answer.verdict, answer.job.model.mtp_layers, answer.warnings) == ("fits", 2, [])
+    assert (answer.job.model.mtp_layers, answer.warnings) == (2, [])
+    assert answer.oom_probability < 0.1
     alone = perfmodel.predict(script, gpu="GB200", overrides={"model.mtp_layers": 0})
     assert count_parameters(alone.job.model) == pytest.approx(120e9, rel=0.01)
 
@@ -65,7 +66,7 @@ def test_megatrons_default_mask_takes_a_byte_for_each_pair_of_tokens(files, save
         (MOE | {"deepspeed": True}, {"dispatcher": None, "dense_mask": None}),
         (
             MOE | {"moe_token_dispatcher_type": "alltoall", "moe_grouped_gemm": True},
-            {"dispatcher": None, "grouped_experts": True},
+            {"dispatcher": "all-to-all", "grouped_experts": True},
         ),
         (
             SELECTIVE | {"recompute_modules": "[moe_act layernorm shared_experts]"},

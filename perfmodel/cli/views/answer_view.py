@@ -16,19 +16,22 @@ _FIELD_DEFAULT = re.compile(r"(?:\w+\.)?(\w+): (\S+)")
 
 
 def show(answer: Answer) -> None:
-    blocks = [_verdict(answer), "", *_memory(answer), *_speed(answer), ""]
+    blocks = [*_verdict(answer), "", *_memory(answer), *_speed(answer)]
+    if answer.to_narrow and not answer.depends_on:  # or else the question says it
+        blocks.append(row("To narrow", answer.to_narrow))
+    blocks.append("")
     if ways := _to_fit(answer):
         blocks += [*ways, ""]
     say(*blocks, *notes(answer))
-    warn(answer.warnings)
+    warn(words.warnings(answer))
 
 
 def show_briefly(answer: Answer) -> None:
     memory = answer.memory
     used = f"{words.ranged(memory.allocated_gib, 'GiB')} of {words.figure(memory.capacity_gib)} GiB"
     speed = row("Speed", words.rate_range(answer))
-    say(_verdict(answer), row("Memory", used), *_host(answer), speed, *_to_fit(answer))
-    warn(answer.warnings)
+    say(*_verdict(answer), row("Memory", used), *_host(answer), speed, *_to_fit(answer))
+    warn(words.warnings(answer))
 
 
 def headline(word: str, colour: str, text: str) -> Text:
@@ -59,8 +62,12 @@ def notes(answer: Answer) -> list[Block]:
     return blocks
 
 
-def _verdict(answer: Answer) -> Text:
-    return headline(words.outcome(answer.verdict), _COLOURS[answer.verdict], words.subject(answer))
+def _verdict(answer: Answer) -> list[Block]:
+    word = "it depends" if answer.depends_on else words.outcome(answer.verdict)
+    blocks: list[Block] = [headline(word, _COLOURS[answer.verdict], words.subject(answer))]
+    for dependency in answer.depends_on:
+        blocks += [row("Question", dependency.question), row("", words.cases(dependency))]
+    return blocks
 
 
 def _bar(answer: Answer) -> Text:

@@ -19,6 +19,7 @@ def show(scores: Mapping[str, Scores]) -> None:
     if len(scores) > 1:
         for quantity in QUANTITIES:
             _show(quantity.capitalize(), tables.summary(scores, quantity))
+    _show("Verdicts", tables.verdict_summary(scores))
     say("An error is the median of |predicted / measured - 1|; `covered` is by 90% intervals.")
 
 

@@ -1,5 +1,6 @@
 """A calibration as one JSON file, which carries its runs so that it can be fitted again."""
 
+import hashlib
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,16 +14,17 @@ from perfmodel.predictor.calibration.corrections import Calibration, ScopeCalibr
 from perfmodel.spec.errors import BadInput
 from perfmodel.spec.files import read_text
 from perfmodel.spec.home import home, unwritable, write_whole
-from perfmodel.spec.run import Run
+from perfmodel.spec.run import DATE, Run, date_of
 
-CALIBRATION_VERSION = 1
+CALIBRATION_VERSION = 2  # the first had no open choices, and is fitted again from its runs
 SHARED = "PERFMODEL_CALIBRATION"
-_LARGEST_FILE = 64 << 20
+_LARGEST_FILE = 256 << 20
 
 
 class _Stored(Struct, frozen=True, kw_only=True):
     calibration_version: int
     bundle: str = ""
+    digest: str = ""  # of `locals`: LightGBM may crash on damaged trees
     locals: Raw = Raw(b"[]")  # decoded only for the bundle that they were fitted to
     runs: Raw = Raw(b"[]")  # and these only for another
 
@@ -40,12 +42,17 @@ def active_path() -> Path | None:
 
 
 def encode(calibration: Calibration, bundle: Bundle, runs: Sequence[Run]) -> bytes:
-    """Runs lose their metadata, which may name hosts and paths that a team need not share."""
-    bare = [msgspec.structs.replace(run, metadata={}) for run in runs]
+    """Runs keep only the date of their metadata, which may name hosts and paths."""
+    bare = [
+        msgspec.structs.replace(run, metadata={DATE: run.metadata[DATE]} if date_of(run) else {})
+        for run in runs
+    ]
+    fitted = msgspec.json.encode(list(calibration.locals.values()))
     stored = _Stored(
         calibration_version=CALIBRATION_VERSION,
         bundle=bundle.id,
-        locals=Raw(msgspec.json.encode(list(calibration.locals.values()))),
+        digest=hashlib.sha256(fitted).hexdigest(),
+        locals=Raw(fitted),
         runs=Raw(msgspec.json.encode(bare)),
     )
     return msgspec.json.encode(stored) + b"\n"
@@ -105,15 +112,16 @@ def _read(path: Path, bundle: Bundle) -> tuple[Calibration, list[str]]:
     text = read_text(path, _LARGEST_FILE)
     try:
         stored = msgspec.json.decode(text, type=_Stored)
-        if stored.calibration_version != CALIBRATION_VERSION:
+        if not 0 < stored.calibration_version <= CALIBRATION_VERSION:
             raise BadInput(
                 f"{path}: calibration_version is {stored.calibration_version}, and this perfmodel "
                 f"reads {CALIBRATION_VERSION}. Upgrade perfmodel."
             )
-        if stored.bundle == bundle.id:
-            calibration = Calibration(
-                msgspec.json.decode(stored.locals, type=list[ScopeCalibration])
-            )
+        if (stored.calibration_version, stored.bundle) == (CALIBRATION_VERSION, bundle.id):
+            locals_ = msgspec.json.decode(stored.locals, type=list[ScopeCalibration])
+            if stored.digest != hashlib.sha256(msgspec.json.encode(locals_)).hexdigest():
+                raise ValueError("it has changed since it was saved")
+            calibration = Calibration(locals_)
             calibration.check()
             return calibration, []
         runs = msgspec.json.decode(stored.runs, type=list[Run])

@@ -9,13 +9,15 @@ import numpy as np
 from msgspec import Struct
 
 from perfmodel.physics.speed import TIME_TERMS
+from perfmodel.predictor.bundle import Bundle, Interval
 from perfmodel.predictor.calibration.gaussian_process import Fit, GaussianProcess, Prior
 from perfmodel.predictor.coverage import FAR, Coverage
 from perfmodel.predictor.features import FEATURES, STACK
-from perfmodel.predictor.forecast import Forecast
-from perfmodel.predictor.peaks import ALLOCATED, RESERVED
-from perfmodel.predictor.table import Index, Mask, rows_by
-from perfmodel.predictor.trees import Array
+from perfmodel.predictor.forecast import MARGIN, SECONDS, Forecast, Forecasts, speed_rows
+from perfmodel.predictor.open_choices import OPEN_CHOICES
+from perfmodel.predictor.peaks import ALLOCATED, FACTORS, KINDS, factor_rows
+from perfmodel.predictor.table import Index, Mask, distinct_rows, rows_by
+from perfmodel.predictor.trees import Array, Trees
 from perfmodel.spec.job import Job
 
 Scope = tuple[str, str | None, str]
@@ -23,23 +25,23 @@ Scope = tuple[str, str | None, str]
 _OUTSIDE_WORDS = ("traffic", "waiting", "offload")
 # Links, hosts and neighbours differ more between clusters, and between runs, than kernels do.
 _OUTSIDE = np.array([any(word in term for word in _OUTSIDE_WORDS) for term in TIME_TERMS])
-_TERMS = np.where(_OUTSIDE, 0.3, 0.12)
+_TERMS = np.where(_OUTSIDE, 0.45, 0.18)
 _TREES = 0.4  # what the trees learned elsewhere may not hold here
 
 # The hidden factors of speed: an offset, one on each term of the step, and the share of the trees'
 # correction that is added to it. Of memory: those of `peaks.FACTORS`, and the trees' share.
 PRIORS = {
     "speed": Prior(
-        constant=np.array([0.15, *_TERMS, _TREES]),
+        constant=np.array([0.1, *_TERMS, _TREES]),
         varying=np.array([0.08, *(0.75 * _TERMS), _TREES / 2]),
-        erratic=np.array([0.0, *(0.1 * _OUTSIDE), 0.0]),
-        noise=0.025,
+        erratic=np.array([0.0, *(0.15 * _OUTSIDE), 0.0]),
+        noise=0.04,
     ),
     # Where only reserved memory is seen, the cache must take the blame first: it moves no edge.
     "memory": Prior(
-        constant=np.array([0.03, 0.1, 0.3, 0.2, _TREES]),
-        varying=np.array([0.015, 0.05, 0.3, 0.1, _TREES / 2]),
-        erratic=np.array([0.0, 0.02, 0.2, 0.0, 0.0]),
+        constant=np.array([0.02, 0.08, 0.5, 0.4, _TREES]),
+        varying=np.array([0.02, 0.1, 0.6, 0.2, _TREES / 2]),
+        erratic=np.array([0.0, 0.06, 0.5, 0.1, 0.0]),
         noise=0.01,
     ),
     "edge": Prior(np.array([0.05]), np.array([0.05]), np.zeros(1), noise=0.01),
@@ -47,15 +49,23 @@ PRIORS = {
 _Z90 = 2.1  # the 95th percentile of Student's t at about 4 degrees of freedom
 _UNSEEN_MARGIN_ERROR = 0.05  # the standard deviation that the OOM model was fitted for, roughly
 _FRAGMENTATION_ERROR = 0.025  # what no memory figure can tell of the edge
+_CORRECTED = (
+    *("terms", "level", "shifts", "chances"),
+    *("memory_noise", "margin_noise", "memory_error_scale", "speed_noise"),
+)
 _FADES_BY = 2.0  # the distance in software at which a correction has faded to nothing
 
 
 class ScopeCalibration(Struct, frozen=True, kw_only=True):
-    """What one scope's runs taught. `fits` is by the keys of `PRIORS`."""
+    """What one scope's runs taught. The last three are by the keys of `PRIORS`."""
 
     scope: Scope
     cells: list[list[int]]
-    fits: dict[str, Fit]
+    flipped: list[str]  # the open choices that here go against the framework's habit
+    chances: dict[str, float]  # that a choice goes the other way after all
+    fits: dict[str, Fit] = {}
+    trees: dict[str, str] = {}  # LightGBM's text
+    noise: dict[str, Interval] = {}  # of held-out runs, where there were enough
 
 
 def scope_of(job: Job) -> Scope:
@@ -80,8 +90,8 @@ def memory_loadings(shares: Array, learned: Array) -> Array:
     return np.column_stack([shares, (shares * learned).sum(axis=1)])
 
 
-def learned_time(result: Forecast) -> Array:
-    return np.broadcast_to(result.learned, len(result.table))
+def flips_of(local: ScopeCalibration) -> Mask:
+    return np.array([choice.field in local.flipped for choice in OPEN_CHOICES])
 
 
 class Calibration:
@@ -93,7 +103,11 @@ class Calibration:
             }
             for local in locals_
         }
-        self._coverage = {
+        self.trees = {
+            local.scope: {name: Trees(text) for name, text in local.trees.items()}
+            for local in locals_
+        }
+        self.coverage = {
             local.scope: Coverage(np.array(local.cells, dtype=np.float64)) for local in locals_
         }
 
@@ -108,70 +122,128 @@ class Calibration:
                 width = len(FEATURES if name == "speed" else STACK)
                 if not np.isfinite(process.factors(np.zeros((1, width)))).all():
                     raise ValueError(f"its {name} correction is not a number")
+                if any(len(row) != len(process.fit.errors) for row in process.fit.shifts.values()):
+                    raise ValueError(f"its {name} correction is cut short")
 
     def name_for(self, job: Job) -> str | None:
         return self.id if scope_of(job) in self.locals else None
 
-    def applied(self, first: Forecast) -> Forecast:
-        """The forecast with the rows corrected that are in one of its scopes. `first` stays."""
-        scopes = rows_by(map(scope_of, first.table.jobs))
+    def applied(self, forecasts: Forecasts, values_only: bool = False) -> Forecast:
+        """The forecast with the rows corrected that are in one of its scopes. `values_only` leaves
+        its uncertainty as it was, which saves most of the time."""
+        scopes = rows_by(map(scope_of, forecasts.table.jobs))
         members = {scope: rows for scope, rows in scopes.items() if scope in self.locals}
+        flipped = np.zeros_like(forecasts.table.cases.flipped)
+        for scope, rows in members.items():
+            flipped[rows] = flips_of(self.locals[scope])
+        first = forecasts.with_flips(flipped)
         if not members:
             return first
-        result = msgspec.structs.replace(
-            first,
-            level=first.level.copy(),
-            memory_error_scale=first.memory_error_scale.copy(),
-            memory_interval=first.memory_interval.copy(),
-            speed_interval=first.speed_interval.copy(),
-        )
-        terms, shift = result.terms.copy(), np.zeros(len(result.table))
-        log_factors = np.zeros_like(result.log_factors)
-        for scope, index in members.items():
-            terms[index], log_factors[index], shift[index] = self._correct(scope, result, index)
-        result.terms = terms
-        result.scale_time(np.zeros(len(terms)))
+        copies = {name: getattr(first, name).copy() for name in _CORRECTED}
+        result = msgspec.structs.replace(first, **copies)
+        log_factors, edge = np.zeros_like(result.log_factors), np.zeros(len(result.table))
+        for scope, rows in members.items():
+            correction = _Correction(self, scope, result, rows)
+            correction.scale_time(forecasts.bundle)
+            if not values_only:
+                correction.reweigh()
+                correction.narrow_speed()
+                correction.narrow_memory()
+            log_factors[rows], edge[rows] = correction.memory_factors(), correction.edge()
+        result.scale_time(np.zeros(len(edge)))
         result.scale_memory(log_factors)
-        result.margin = result.margin + shift
+        result.margin = result.margin + edge
         return result
 
-    def _correct(self, scope: Scope, result: Forecast, rows: Index) -> tuple[Array, Array, Array]:
-        """The rows' terms, log factors on memory and shift of the margin. Sets their intervals."""
-        processes = self.processes[scope]
-        features, stack = result.table.features[rows], result.table.stack[rows]
-        nearness = self._coverage[scope].nearness(features)
-        share = np.clip(_FADES_BY - nearness.distances[:, :1], 0.0, 1.0)
-        covered = nearness.level < FAR
+
+class _Correction:
+    """One scope's calibration at work on its rows of a forecast, which it changes in place."""
+
+    def __init__(self, calibration: Calibration, scope: Scope, result: Forecast, rows: Index):
+        self._local, self._processes = calibration.locals[scope], calibration.processes[scope]
+        self._trees, self._result, self._rows = calibration.trees[scope], result, rows
+        self._features, self._stack = result.table.features[rows], result.table.stack[rows]
+        self._distinct_stacks = distinct_rows(self._stack)
+        nearness = calibration.coverage[scope].nearness(self._features)
+        self._share = np.clip(_FADES_BY - nearness.distances[:, :1], 0.0, 1.0)
+        self._covered = nearness.level < FAR
         result.level[rows] = np.minimum(result.level[rows], nearness.level)
-        terms, shift = result.terms[rows], np.zeros(len(rows))
-        log_factors = np.zeros_like(result.log_factors[rows])
-        if process := processes.get("speed"):
-            learned = learned_time(result)[rows]
-            terms = scaled_terms(terms, learned, process.factors(features) * share)
-            error = _error(process, features, speed_loadings(terms, learned))
-            result.speed_interval[rows] = _interval(error, result.speed_interval[rows], covered)
-        if process := processes.get("memory"):
-            learned, shares = result.log_factors[rows], result.peaks.shares[rows]
-            log_factors = memory_factors(learned, process.factors(stack) * share)
-            loadings = [memory_loadings(shares[:, kind], learned) for kind in (ALLOCATED, RESERVED)]
-            error = np.maximum(*(_error(process, stack, each) for each in loadings))
-            result.memory_interval[rows] = _interval(error, result.memory_interval[rows], covered)
-            scale = np.hypot(error, _FRAGMENTATION_ERROR) / _UNSEEN_MARGIN_ERROR
-            result.memory_error_scale[rows] = np.minimum(
-                np.where(covered, scale, np.inf), result.memory_error_scale[rows]
-            )
-        if process := processes.get("edge"):
-            shift = (process.factors(stack) * share)[:, 0]
-        return terms, log_factors, shift
+
+    def reweigh(self) -> None:
+        chances = self._result.chances[self._rows]
+        for place, choice in enumerate(OPEN_CHOICES):
+            if choice.field in self._local.chances:
+                chances[:, place] = (chances[:, place] > 0) * self._local.chances[choice.field]
+        self._result.chances[self._rows] = chances
+
+    def scale_time(self, bundle: Bundle) -> None:
+        result, rows = self._result, self._rows
+        if process := self._processes.get("speed"):
+            factors = process.factors(self._features) * self._share
+            result.terms[rows] = scaled_terms(result.terms[rows], result.learned[rows], factors)
+        if trees := self._trees.get("speed"):
+            inputs = speed_rows(result.table, bundle.time_constants)[rows]
+            result.terms[rows] *= np.exp(trees.predict(inputs)[:, None] * self._share)
+
+    def memory_factors(self) -> Array:
+        learned = self._result.log_factors[self._rows]
+        factors, (stacks, stack_of) = np.zeros_like(learned), self._distinct_stacks
+        if process := self._processes.get("memory"):
+            factors += memory_factors(learned, process.factors(stacks)[stack_of])
+        if trees := self._trees.get("memory"):
+            factors += trees.predict(factor_rows(stacks)).reshape(-1, len(FACTORS))[stack_of]
+        return factors * self._share
+
+    def narrow_speed(self) -> None:
+        result, rows = self._result, self._rows
+        if process := self._processes.get("speed"):
+            loadings = speed_loadings(result.terms[rows], result.learned[rows])
+            result.shifts[rows, :, SECONDS] -= self._absorbed(process, self._features, loadings)
+            own = _noise(process, self._features, loadings)
+            result.speed_noise[rows] = self._narrowed("speed", own, result.speed_noise[rows])
+
+    def narrow_memory(self) -> None:
+        result, rows, stack = self._result, self._rows, self._stack
+        process = self._processes.get("memory")
+        if process is None:
+            return
+        for kind in range(len(KINDS)):
+            loadings = memory_loadings(result.peaks.shares[rows, kind], result.log_factors[rows])
+            absorbed = self._absorbed(process, stack, loadings)
+            result.shifts[rows, :, kind] -= absorbed
+            if kind == ALLOCATED:
+                result.shifts[rows, :, MARGIN] -= absorbed
+            own, before = _noise(process, stack, loadings), result.memory_noise[rows, kind]
+            result.memory_noise[rows, kind] = self._narrowed("memory", own, before)
+        own = np.hypot(result.memory_noise[rows, ALLOCATED], _Z90 * _FRAGMENTATION_ERROR)
+        result.margin_noise[rows] = self._narrowed("edge", own * [-1, 1], result.margin_noise[rows])
+        scale = np.where(self._covered, own[:, 1] / _Z90 / _UNSEEN_MARGIN_ERROR, np.inf)
+        result.memory_error_scale[rows] = np.minimum(scale, result.memory_error_scale[rows])
+
+    def edge(self) -> Array:
+        """What the outcomes add to the margin."""
+        process = self._processes.get("edge")
+        if process is None:
+            return np.zeros(len(self._rows))
+        stacks, stack_of = self._distinct_stacks
+        return (process.factors(stacks)[stack_of] * self._share)[:, 0]
+
+    def _absorbed(self, process: GaussianProcess, features: Array, loadings: Array) -> Array:
+        """Of each open choice's shift: what the process would take back in that case, since the
+        runs measured what they did whichever way the choice goes."""
+        unmoved = [0.0] * len(process.fit.errors)
+        shifts = [process.fit.shifts.get(choice.field, unmoved) for choice in OPEN_CHOICES]
+        return process.explained(features, loadings, np.array(shifts).T) * self._share
+
+    def _narrowed(self, quantity: str, own: Array, before: Array) -> Array:
+        """Away from the user's runs, an interval never narrows."""
+        if quantity in self._local.noise:
+            own = np.broadcast_to(self._local.noise[quantity], own.shape)
+        wider = np.where(np.abs(own) > np.abs(before), own, before)
+        return np.where(self._covered[:, None], own, wider)
 
 
-def _error(process: GaussianProcess, features: Array, loadings: Array) -> Array:
-    """The standard deviation of the log error of a new run."""
-    return np.sqrt(process.variance(features, loadings) + process.noise(loadings))
-
-
-def _interval(error: Array, uncalibrated: Array, covered: Mask) -> Array:
-    """Away from the user's runs, an interval never narrows."""
-    own = _Z90 * error[:, None] * np.array([-1.0, 1.0])
-    wider = np.where(np.abs(own) > np.abs(uncalibrated), own, uncalibrated)
-    return np.where(covered[:, None], own, wider)
+def _noise(process: GaussianProcess, features: Array, loadings: Array) -> Array:
+    """The 90% interval of the log error of a new run."""
+    error = np.sqrt(process.variance(features, loadings) + process.noise(loadings))
+    return np.outer(error, [-_Z90, _Z90])

@@ -1,50 +1,44 @@
 """Fit a calibration to a user's runs, and keep only the parts that help on runs left out."""
 
+import zlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+import msgspec
 import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from perfmodel.predictor.bundle import Bundle
+from perfmodel.predictor.bundle import QUANTITIES, Bundle
 from perfmodel.predictor.calibration.corrections import (
     PRIORS,
     Calibration,
     Scope,
     ScopeCalibration,
-    learned_time,
-    memory_factors,
-    memory_loadings,
-    scaled_terms,
     scope_of,
-    speed_loadings,
 )
-from perfmodel.predictor.calibration.gaussian_process import (
-    Fit,
-    GaussianProcess,
-    fit_gaussian_process,
-)
-from perfmodel.predictor.coverage import Coverage
-from perfmodel.predictor.forecast import forecast
-from perfmodel.predictor.peaks import DEVICE, peaks_of
-from perfmodel.predictor.run_table import OK, OOM, RunTable, tabulate_runs
-from perfmodel.predictor.table import Index, Mask, rows_by
+from perfmodel.predictor.calibration.drift import Drift, change_since, drifts_in
+from perfmodel.predictor.calibration.scope_fit import PROCESS_RUNS, ScopeFitter
+from perfmodel.predictor.mixture import TAIL
+from perfmodel.predictor.open_choices import OPEN_CHOICES, left_open
+from perfmodel.predictor.run_table import RunTable, tabulate_runs
+from perfmodel.predictor.table import Mask, rows_by
 from perfmodel.predictor.trees import Array
 from perfmodel.spec.job import Job
-from perfmodel.spec.run import Run
+from perfmodel.spec.run import Run, date_of
 
-MOST_RUNS = 150  # the latest of each scope; a process takes time as their cube
-_LEAVE_ONE_OUT_UP_TO = 40  # jobs; more are left out a tenth at a time
-_FOLDS = 10
-_CLEAR_OF_THE_EDGE = 0.02  # the margin that an outcome is taken to show
-_ROUNDS = 3
+_LEAVE_ONE_OUT_UP_TO = 20  # jobs; more are left out a fifth at a time
+_FOLDS = 5
 # Runs that were chosen to differ vouch badly for each other, so a correction that fails its test
 # gets another at half its size.
 _STRENGTHS = (1.0, 0.5)
-_NEEDS = {"speed": ("speed",), "memory": ("memory",), "edge": ("memory", "edge")}
+_FEW_JOBS, _LEEWAY = 10, 0.05  # a test on fewer can show only that the error grew by more than this
+_ENOUGH_FOR_QUANTILES = 60  # held-out jobs, whose own errors then set the intervals
+_CLIPPED = 0.5  # a larger log error is an accident
+_BEFORE_A_DRIFT = 1 / 3  # the weight of a run
+_SURE = 0.1  # the chance of the other case below which a choice counts as settled
 
-Fits = dict[str, Fit]  # by the keys of `PRIORS`
+_Step = Callable[[ScopeCalibration, str, Mask], ScopeCalibration]
 
 
 class Change(Struct, frozen=True):
@@ -54,6 +48,8 @@ class Change(Struct, frozen=True):
     before: float
     after: float
     kept: bool
+    trees: bool = False  # they did better than the process alone
+    drifts: list[Drift] = []
 
 
 class Report(Struct, frozen=True, kw_only=True):
@@ -65,16 +61,27 @@ class Report(Struct, frozen=True, kw_only=True):
     speed: Change | None
     memory: Change | None
     edge: Change | None  # the share of outcomes on the wrong side of the capacity
+    settled: dict[str, str]  # what the runs show of fields that their jobs leave open
+
+    @property
+    def name(self) -> str:
+        return f"{self.gpu}, {self.framework}" + (f", cluster {self.cluster}" * bool(self.cluster))
+
+
+class _Trial(Struct, frozen=True):
+    """A calibration on all the runs, and its twins without each fold."""
+
+    locals: list[ScopeCalibration]
+    residuals: dict[str, Array]  # of each run, by the twin that had not seen it
 
 
 def calibrate(bundle: Bundle, runs: Sequence[Run]) -> tuple[Calibration, list[Report]]:
     locals_, reports = [], []
     given = Counter(scope_of(run.job) for run in runs)
     for scope, members in by_scope(runs).items():
-        fitter = _ScopeFitter(bundle, tabulate_runs(members))
-        fits, changes = _tested(fitter)
-        if fits:
-            locals_.append(fitter.local(fits, fitter.everything))
+        local, changes = _calibrate_scope(bundle, tabulate_runs(members))
+        if is_kept := any(change.kept for change in changes.values()):
+            locals_.append(local)
         reports.append(
             Report(
                 gpu=scope[0],
@@ -85,154 +92,138 @@ def calibrate(bundle: Bundle, runs: Sequence[Run]) -> tuple[Calibration, list[Re
                 speed=changes.get("speed"),
                 memory=changes.get("memory"),
                 edge=changes.get("edge"),
+                settled=_settled(local, members) if is_kept else {},
             )
         )
     return Calibration(locals_), reports
 
 
 def fit_unchecked(bundle: Bundle, run_table: RunTable) -> Calibration:
-    """As `calibrate`, without its test: quick enough to repeat after every run of a search."""
+    """As `calibrate`, without its tests or trees: quick enough to repeat after every run."""
     locals_ = []
     for members in rows_by(scope_of(run.job) for run in run_table.runs).values():
-        fitter = _ScopeFitter(bundle, run_table.take(members[-MOST_RUNS:]))
-        fits = Fits()
+        fitter = ScopeFitter(bundle, run_table.take(members))
+        local = fitter.with_cases(fitter.everything)
         for name in PRIORS:
-            fits |= fitter.fit(name, fits, fitter.everything)
-        locals_.append(fitter.local(fits, fitter.everything))
+            local = fitter.with_process(local, name, fitter.everything)
+        locals_.append(local)
     return Calibration(locals_)
 
 
 def by_scope(runs: Sequence[Run]) -> dict[Scope, list[Run]]:
-    """The runs that a calibration uses."""
+    """The runs that a calibration uses, in an order that owes nothing to the one given."""
     scopes: dict[Scope, list[Run]] = {}
-    for run in runs:
+    for run in sorted(runs, key=_shuffled):
         if run.measured.outcome != "failed":
             scopes.setdefault(scope_of(run.job), []).append(run)
-    return {scope: members[-MOST_RUNS:] for scope, members in scopes.items()}
+    return dict(sorted(scopes.items(), key=lambda item: str(item[0])))
 
 
 def errors_of(
     bundle: Bundle, run_table: RunTable, calibration: Calibration | None
 ) -> dict[str, Array]:
     """Each run's error by quantity, NaN where it has no label."""
-    return _ScopeFitter(bundle, run_table).errors(calibration or Calibration([]))
+    locals_ = list(calibration.locals.values()) if calibration else []
+    residuals = ScopeFitter(bundle, run_table).residuals(locals_)
+    return {name: _errors(name, values) for name, values in residuals.items()}
 
 
-class _ScopeFitter:
-    """Runs beside the bundle's forecast of them. Only runs of one scope can be fitted to."""
-
-    def __init__(self, bundle: Bundle, run_table: RunTable) -> None:
-        self.run_table, self.everything = run_table, np.ones(len(run_table), dtype=bool)
-        self._first = forecast(bundle, run_table.table)
-        self._allocator = run_table.allocator(bundle.fitted.allocator_constants)
-
-    def local(self, fits: Fits, given: Mask) -> ScopeCalibration:
-        table = self.run_table.table
-        cells = Coverage.of(table.features[given]).cells.astype(int).tolist()
-        return ScopeCalibration(scope=scope_of(table.jobs[0]), cells=cells, fits=fits)
-
-    def errors(self, calibration: Calibration) -> dict[str, Array]:
-        run_table, result = self.run_table, calibration.applied(self._first)
-        peaks = peaks_of(run_table.measured_rank, self._allocator, result.log_factors)
-        memory = np.abs(peaks.bytes / run_table.bytes - 1)
-        first_kind = np.where(run_table.has_memory, np.isfinite(memory).argmax(axis=1), DEVICE)
-        side = _side(run_table.outcome)
-        return {
-            "speed": np.abs(run_table.seconds / result.seconds - 1),
-            "memory": memory[np.arange(len(run_table)), first_kind],
-            "edge": np.where(side == 0, np.nan, side * result.margin < 0),
-        }
-
-    def fit(self, name: str, earlier: Fits, given: Mask) -> Fits:
-        """Empty where the `given` runs say nothing of it. The edge builds on `earlier` memory."""
-        if name == "edge":
-            process = self._fit_edge(earlier.get("memory"), given)
-        else:
-            process = self._fit_speed(given) if name == "speed" else self._fit_memory(given)
-        return {name: process.fit} if process else {}
-
-    def _fit_speed(self, given: Mask) -> GaussianProcess | None:
-        rows = self.run_table.has_speed & given
-        seconds, first = self.run_table.seconds[rows], self._first.terms[rows]
-        learned, features = learned_time(self._first)[rows], self.run_table.table.features[rows]
-
-        def linearise(factors: Array) -> tuple[Array, Array]:
-            terms = scaled_terms(first, learned, factors)
-            loadings = speed_loadings(terms, learned)
-            return loadings, np.log(seconds / terms.sum(axis=1)) + (loadings * factors).sum(axis=1)
-
-        return fit_gaussian_process(PRIORS["speed"], features, linearise) if rows.any() else None
-
-    def _fit_memory(self, given: Mask) -> GaussianProcess | None:
-        """Each kind of memory that a run reports is a measurement."""
-        run_table = self.run_table
-        rows, kinds = np.nonzero(np.isfinite(run_table.bytes) & given[:, None])
-        table, learned = run_table.measured_rank.take(rows), self._first.log_factors[rows]
-        sizes, own = run_table.bytes[rows, kinds], (np.arange(len(rows)), kinds)
-
-        def linearise(factors: Array) -> tuple[Array, Array]:
-            scaled = learned + memory_factors(learned, factors)
-            peaks = peaks_of(table, self._allocator[rows], scaled)
-            loadings = memory_loadings(peaks.shares[own], learned)
-            return loadings, np.log(sizes / peaks.bytes[own]) + (loadings * factors).sum(axis=1)
-
-        return fit_gaussian_process(PRIORS["memory"], table.stack, linearise) if len(rows) else None
-
-    def _fit_edge(self, memory: Fit | None, given: Mask) -> GaussianProcess | None:
-        """Move the margin just enough to put each outcome on its own side of the capacity."""
-        result, stack = replace(self._first), self.run_table.table.stack
-        if memory:
-            factors = GaussianProcess(PRIORS["memory"], memory).factors(stack)
-            result.scale_memory(memory_factors(result.log_factors, factors))
-        side = _side(self.run_table.outcome) * given
-        wanted = side * _CLEAR_OF_THE_EDGE - result.margin
-        active, shift, process = ~self.everything, np.zeros(len(side)), None
-        for _ in range(_ROUNDS):
-            wrong = (side * (result.margin + shift) < 0) & ~active
-            if not wrong.any():
-                break
-            active |= wrong
-            process = _fit_shift(stack[active], wanted[active])
-            shift = process.factors(stack)[:, 0]
-        return process
+def _shuffled(run: Run) -> tuple[int, bytes]:
+    content = msgspec.json.encode([run.job, run.measured, date_of(run)])
+    return zlib.crc32(content), content
 
 
-def _fit_shift(stack: Array, wanted: Array) -> GaussianProcess:
-    loadings = np.ones((len(wanted), 1))
-    return fit_gaussian_process(PRIORS["edge"], stack, lambda _: (loadings, wanted), robust=False)
+def _calibrate_scope(
+    bundle: Bundle, run_table: RunTable
+) -> tuple[ScopeCalibration, dict[str, Change]]:
+    """Where dates show a drift, the earlier runs are brought to today's level, and count less."""
+    local, changes, residuals = _tested(ScopeFitter(bundle, run_table))
+    dates = [date_of(run) for run in run_table.runs]
+    drifts = {name: drifts_in(dates, residuals[name]) for name in QUANTITIES}
+    if not any(drifts.values()):
+        return local, changes
+    speed, memory = (change_since(dates, drifts[name]) for name in ("speed", "memory"))
+    levelled = replace(
+        run_table,
+        seconds=run_table.seconds * np.exp(speed),
+        bytes=run_table.bytes * np.exp(memory)[:, None],
+    )
+    is_old = (speed != 0) | (memory != 0)
+    recent_first = np.argsort(is_old, kind="stable")
+    fitter = ScopeFitter(bundle, levelled.take(recent_first))
+    fitter.weights[is_old[recent_first]] = _BEFORE_A_DRIFT
+    local, changes, _ = _tested(fitter)
+    return local, {name: replace(c, drifts=drifts.get(name, [])) for name, c in changes.items()}
 
 
-def _side(outcome: Index) -> Array:
-    return np.select([outcome == OOM, outcome == OK], [1.0, -1.0])
-
-
-def _tested(fitter: _ScopeFitter) -> tuple[Fits, dict[str, Change]]:
-    """The fits that do no harm to runs that they were not given, and each quantity's change."""
-    before = fitter.errors(Calibration([]))
+def _tested(fitter: ScopeFitter) -> tuple[ScopeCalibration, dict[str, Change], dict[str, Array]]:
+    """What does no harm to runs that it was not given, the changes, and the residuals."""
+    before = fitter.residuals([])
     subsets = [fitter.everything, *_subsets(fitter.run_table)]
-    kept, changes = [Fits() for _ in subsets], {}
+    held_out = [fitter.among(~given) for given in subsets[1:]]
+    leeway = _LEEWAY if len(set(fitter.run_table.table.jobs)) < _FEW_JOBS else 0.0
+
+    def tried(locals_: list[ScopeCalibration]) -> _Trial:
+        residuals = {name: values.copy() for name, values in before.items()}
+        for local, given, held in zip(locals_[1:], subsets[1:], held_out, strict=True):
+            for name, values in held.residuals([local]).items():
+                residuals[name][~given] = values
+        return _Trial(locals_, residuals)
+
+    def after(step: _Step, name: str, trial: _Trial) -> list[ScopeCalibration]:
+        return [
+            step(local, name, given) for local, given in zip(trial.locals, subsets, strict=True)
+        ]
+
+    kept, changes = _Trial([fitter.with_cases(given) for given in subsets], before), {}
     for name in PRIORS:
         known = np.isfinite(before[name])
         if not known.any():
             continue
-        fits = [fitter.fit(name, *pair) for pair in zip(kept, subsets, strict=True)]
-        middle = np.mean if name == "edge" else np.median
-        old = float(middle(before[name][known]))
+        old = _error(name, before)
+        fitted = after(fitter.with_process, name, kept)
         for strength in _STRENGTHS:
-            tried = [own | _weakened(new, strength) for own, new in zip(kept, fits, strict=True)]
-            after = before[name].copy()
-            for own, given in zip(tried[1:], subsets[1:], strict=True):
-                if (known & ~given).any():
-                    # Without the others, which it would only take time to apply.
-                    needed = {key: fit for key, fit in own.items() if key in _NEEDS[name]}
-                    errors = fitter.errors(Calibration([fitter.local(needed, given)]))
-                    after[~given] = errors[name][~given]
-            new = float(middle(after[known]))
-            changes[name] = Change(int(known.sum()), old, new, new <= old and bool(fits[0]))
-            if new <= old:
-                kept = tried
+            trial = tried([_weakened(local, name, strength) for local in fitted])
+            if is_kept := _error(name, trial.residuals) <= old + leeway * (name != "edge"):
+                kept = trial
                 break
-    return kept[0], changes
+        if name in QUANTITIES and known.sum() > PROCESS_RUNS:
+            trees = tried(after(fitter.with_trees, name, kept))
+            is_better = _mean_error(name, trees) < _mean_error(name, kept)
+            if is_better and _error(name, trees.residuals) <= old:
+                kept, trial, is_kept = trees, trees, True
+        local = kept.locals[0]
+        is_kept = is_kept and (name in local.fits or name in local.trees or bool(local.flipped))
+        new = _error(name, trial.residuals)
+        changes[name] = Change(int(known.sum()), old, new, is_kept, name in local.trees)
+    return _with_noise(kept, fitter.run_table), changes, kept.residuals
+
+
+def _with_noise(trial: _Trial, run_table: RunTable) -> ScopeCalibration:
+    noise = {}
+    for name in QUANTITIES:
+        rows = np.flatnonzero(np.isfinite(trial.residuals[name]))
+        if len({run_table.runs[row].job for row in rows.tolist()}) >= _ENOUGH_FOR_QUANTILES:
+            low, high = np.quantile(trial.residuals[name][rows], [TAIL, 1 - TAIL]).tolist()
+            noise[name] = min(low, 0.0), max(high, 0.0)
+    return replace(trial.locals[0], noise=noise)
+
+
+def _errors(name: str, residuals: Array) -> Array:
+    """Of the throughput, of the memory, or 1 for an outcome on the wrong side."""
+    if name == "edge":
+        return residuals
+    return np.abs(np.expm1(residuals if name == "speed" else -residuals))
+
+
+def _error(name: str, residuals: dict[str, Array]) -> float:
+    errors = _errors(name, residuals[name])
+    return float(np.nanmean(errors) if name == "edge" else np.nanmedian(errors))
+
+
+def _mean_error(name: str, trial: _Trial) -> float:
+    """A median would not notice a tenth of the jobs put right."""
+    return float(np.nanmean(np.minimum(np.abs(trial.residuals[name]), _CLIPPED)))
 
 
 def _subsets(run_table: RunTable) -> list[Mask]:
@@ -248,9 +239,18 @@ def _subsets(run_table: RunTable) -> list[Mask]:
     return [folds != fold for fold in np.unique(folds) if len(places) > 1]
 
 
-def _weakened(fits: Fits, strength: float) -> Fits:
+def _weakened(local: ScopeCalibration, name: str, strength: float) -> ScopeCalibration:
     """A process's factors are linear in its errors."""
-    return {
-        name: replace(fit, errors=[strength * error for error in fit.errors])
-        for name, fit in fits.items()
-    }
+    if name not in local.fits:
+        return local
+    fit = replace(local.fits[name], errors=[strength * error for error in local.fits[name].errors])
+    return replace(local, fits=local.fits | {name: fit})
+
+
+def _settled(local: ScopeCalibration, runs: Sequence[Run]) -> dict[str, str]:
+    settled = {}
+    for each in (each for run in runs for each in left_open(run.job)):
+        choice = OPEN_CHOICES[each.place]
+        if local.chances.get(choice.field, 1.0) < _SURE:
+            settled[choice.field] = choice.cases[each.value(choice.field in local.flipped)]
+    return dict(sorted(settled.items()))

@@ -44,6 +44,7 @@ _MINOR = {"log2_lora_rank": 0.3, "log2_bucket_mb": 0.3}  # 0 stands for "none" i
 # Degrees of freedom of a run's noise. Accidents make a run slower or larger, seldom the opposite.
 _TAIL_ABOVE, _TAIL_BELOW = 1.5, 3.0
 _PRIOR_RUNS = 2.0  # a prior variance weighs as much as this many runs
+_NEAR_POWER = 16  # of the kernel, which then halves within about one doubling
 _ROUNDS = 8
 _STEP = 0.6  # of each update, since the scales and the factors all move at once
 _LARGEST_FACTOR = 3.0
@@ -74,6 +75,7 @@ class Fit(Struct, frozen=True):
     constant: list[float]
     varying: list[float]
     noisiness: float  # against the prior's
+    shifts: dict[str, list[float]] = {}  # of each measurement, by the open choice that moves it
 
 
 class GaussianProcess:
@@ -87,10 +89,12 @@ class GaussianProcess:
         """The most likely log factors at each job."""
         weighted_loadings = self._loadings * (self._inverse @ np.array(self.fit.errors))[:, None]
         kernel = matern_kernel(embed(features), self._points)
-        return _bounded(
-            weighted_loadings.sum(axis=0) * self._constant
-            + kernel @ weighted_loadings * self._varying
-        )
+        mean = weighted_loadings.sum(axis=0) * self._constant
+        mean = mean + kernel @ weighted_loadings * self._varying
+        # One job may be a freak, so what n jobs show carries to others by n^2 / (n^2 + 1).
+        unshared = 1 / (len(np.unique(self._points, axis=0)) ** 2 + 1)
+        apart = 1 - kernel.max(axis=1, keepdims=True) ** _NEAR_POWER
+        return _bounded(mean * (1 - unshared * apart))
 
     def noise(self, loadings: Array) -> Array:
         """The variance of measuring each job once."""
@@ -101,6 +105,15 @@ class GaussianProcess:
         cross = self._prior_covariance(embed(features), loadings, self._points, self._loadings)
         own = loadings**2 @ (self._constant + self._varying)
         return np.asarray(np.maximum(own - ((cross @ self._inverse) * cross).sum(axis=1), 0.0))
+
+    def explained(self, features: Array, loadings: Array, errors: Array) -> Array:
+        """Each job's log error, had the measurements given another column of `errors`."""
+        cross = self._prior_covariance(embed(features), loadings, self._points, self._loadings)
+        return np.asarray(cross @ (self._inverse @ errors))
+
+    def surprise(self, errors: Array) -> Array:
+        """y' (K + diag(s))^-1 y, for each column y of `errors`."""
+        return np.asarray((errors * (self._inverse @ errors)).sum(axis=0))
 
     def covariance(self, features: Array, loadings: Array) -> Callable[[Index], Array]:
         """Between the log errors of these jobs and some rows of them, given what was measured."""
@@ -175,13 +188,17 @@ def fit_gaussian_process(
     return GaussianProcess(prior, fit)
 
 
+def prior_process(prior: Prior, features: Array, loadings: Array) -> GaussianProcess:
+    """At these measurements, with nothing learnt from their values."""
+    constant, varying = (prior.constant**2).tolist(), (prior.varying**2).tolist()
+    errors, spreads = [0.0] * len(features), [1.0] * len(features)
+    fit = Fit(features.tolist(), loadings.tolist(), errors, spreads, constant, varying, 1.0)
+    return GaussianProcess(prior, fit)
+
+
 def unfitted_process(prior: Prior, width: int) -> GaussianProcess:
     """Before any measurement: it has one that sees no factor."""
-    constant, varying = (prior.constant**2).tolist(), (prior.varying**2).tolist()
-    nothing = [[0.0] * len(constant)]
-    return GaussianProcess(
-        prior, Fit([[0.0] * width], nothing, [0.0], [1.0], constant, varying, 1.0)
-    )
+    return prior_process(prior, np.zeros((1, width)), np.zeros((1, len(prior.constant))))
 
 
 def embed(features: Array) -> Array:

@@ -4,32 +4,40 @@ import multiprocessing
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from typing import Any
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import astuple, replace
 
 from perfmodel.physics.speed import step_terms
 from perfmodel.predictor.bundle import Bundle
 from perfmodel.predictor.calibration.fit import calibrate
-from perfmodel.predictor.forecast import oom_probability, verdicts
+from perfmodel.predictor.outlook import outlook
 from perfmodel.predictor.peaks import peaks_of
 from perfmodel.predictor.predictor import Predictor
-from perfmodel.predictor.run_table import RunTable
-from perfmodel.predictor.table import Index
+from perfmodel.predictor.run_table import OOM, RunTable
+from perfmodel.predictor.table import Index, Mask, rows_by
 from perfmodel.predictor.trees import Array
+from perfmodel.spec.run import Run
 from perfmodel.training.evaluation.trees_alone import predict_alone
 from perfmodel.training.fit import fit
 from perfmodel.training.hold_outs import HOLD_OUTS, folds_of
 from perfmodel.training.settings import Settings
 
-CALIBRATED = "calibrated"  # the source is held out, but for a few runs given to `calibrate`
-CALIBRATION_RUNS = 20
-_LEFT_TO_SCORE = 10  # a source needs this many more runs to be calibrated and scored
+# Further ways of holding out a source.
+CHOSEN = "chosen"  # but for a few runs that `collect` chooses
+CALIBRATED = "calibrated"  # but for more, drawn at random
+UNNAMED = "unnamed"  # and each job's framework is given as `other`
+CHOSEN_RUNS, CALIBRATION_RUNS = 5, 20
+_IN_ORDER = ("source", UNNAMED, CHOSEN, CALIBRATED, "model", "config")  # from a new user on
 _DRAWS = 3
 _FOLDS = 5
 _MOST_PROCESSES = 8
 
 Tuner = Callable[[RunTable, Settings], Settings]
+Collector = Callable[[Bundle, Sequence[Run], int, int], list[Run]]  # with a budget and a seed
 
 
 class Predictions(Struct, frozen=True):
@@ -45,25 +53,31 @@ class Predictions(Struct, frozen=True):
     verdict: Index
     level: Index
 
+    def take(self, which: Mask) -> "Predictions":
+        return _mapped(lambda arrays: arrays[0][which], [self])
+
 
 def predict_rows(predictor: Predictor, run_table: RunTable, rows: Index) -> Predictions:
-    held = run_table.take(rows)
-    result = predictor.forecast(held.table)
-    probability = oom_probability(predictor.bundle, result)
-    prior = step_terms(held.table.work, predictor.bundle.fitted.time_constants).sum(axis=1)
-    allocator = held.allocator(predictor.bundle.fitted.allocator_constants)
+    held, bundle = run_table.take(rows), predictor.bundle
+    result = measured = predictor.forecast(held.table)
+    seen = on_rank = outlook(bundle, result)
+    if held.measured_rank is not held.table:
+        measured = predictor.forecast(held.measured_rank)
+        on_rank = outlook(bundle, measured)
+    prior = step_terms(held.table.work, bundle.time_constants).sum(axis=1)
+    allocator = held.allocator(bundle.allocator_constants)
     return Predictions(
         rows,
         {"full": result.seconds, "prior": prior},
         {
-            "full": peaks_of(held.measured_rank, allocator, result.log_factors).bytes,
-            "prior": peaks_of(held.measured_rank, allocator, 0 * result.log_factors).bytes,
+            "full": measured.peaks.bytes,
+            "prior": peaks_of(held.measured_rank.memory, allocator, 0 * result.log_factors).bytes,
         },
-        result.speed_interval,
-        result.memory_interval,
+        seen.speed_interval,
+        on_rank.memory_interval,
         result.margin,
-        probability,
-        verdicts(result, probability),
+        seen.probability,
+        seen.verdict,
         result.level,
     )
 
@@ -74,29 +88,58 @@ def cross_validate(
     hold_outs: Sequence[str] = HOLD_OUTS,
     tuner: Tuner | None = None,
     progress: Callable[[int, int], None] = lambda done, total: None,
+    collector: Collector | None = None,
 ) -> dict[str, Predictions]:
-    """By hold-out. Holding out sources also gives `CALIBRATED`."""
+    """By hold-out. Holding out sources also gives the further ways, `CHOSEN` by the collector."""
     tasks = []
     for hold_out in hold_outs:
         count = len(run_table) if hold_out == "source" else _FOLDS
         folds = folds_of(run_table.runs, hold_out, count, settings.seed + 1)
         tasks += [(hold_out, rows) for rows in folds]
+    fold = partial(_fold, run_table, settings, tuner, collector)
     parts: dict[str, list[Predictions]] = {}
-    for done, result in enumerate(_run_folds(run_table, settings, tuner, tasks), 1):
+    for done, result in enumerate(_in_processes(fold, tasks), 1):
         for name, predictions in result:
             parts.setdefault(name, []).append(predictions)
         progress(done, len(tasks))
-    return {name: _joined(parts[name]) for name in (*HOLD_OUTS, CALIBRATED) if name in parts}
+    names = [name for name in _IN_ORDER if name in parts]
+    return {name: _mapped(np.concatenate, parts[name]) for name in names}
 
 
-def _run_folds(
-    run_table: RunTable, settings: Settings, tuner: Tuner | None, tasks: list[tuple[str, Index]]
+def on_an_unseen_source(
+    bundle: Bundle, run_table: RunTable, rows: Index, collector: Collector | None, seed: int
+) -> Iterator[tuple[str, Predictions]]:
+    """The further ways. A job that was given to `calibrate` is not scored, nor are its repeats."""
+    runs, unnamed = run_table.runs, run_table.take(rows).unnamed()
+    predictions = predict_rows(Predictor(bundle), unnamed, np.arange(len(rows)))
+    yield UNNAMED, replace(predictions, rows=rows)
+
+    has_label = run_table.has_speed | run_table.has_memory | (run_table.outcome == OOM)
+    for places in rows_by(runs[row].source for row in rows).values():
+        own = rows[places]
+        usable = [runs[row] for row in own[has_label[own]]]
+        for draw in range(_DRAWS):
+            draws = {}
+            if collector and len({run.job for run in usable}) >= 2 * CHOSEN_RUNS:
+                draws[CHOSEN] = collector(bundle, [runs[r] for r in own], CHOSEN_RUNS, seed + draw)
+            if len(usable) >= CALIBRATION_RUNS + 2 * CHOSEN_RUNS:
+                drawn = np.random.default_rng([seed, draw]).permutation(len(usable))
+                draws[CALIBRATED] = [usable[place] for place in drawn[:CALIBRATION_RUNS]]
+            for name, given in draws.items():
+                jobs = {run.job for run in given}
+                if len(rest := own[[runs[row].job not in jobs for row in own]]):
+                    predictor = Predictor(bundle, calibrate(bundle, given)[0])
+                    yield name, predict_rows(predictor, run_table, rest)
+
+
+def _in_processes(
+    fold: Callable[[str, Index], list[tuple[str, Predictions]]], tasks: list[tuple[str, Index]]
 ) -> Iterator[list[tuple[str, Predictions]]]:
     processes = min(os.cpu_count() or 1, _MOST_PROCESSES, len(tasks))
     # Spawned, since OpenMP does not survive a fork.
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(max(processes, 1), context) as pool:
-        futures = [pool.submit(_fold, run_table, settings, tuner, *task) for task in tasks]
+        futures = [pool.submit(fold, *task) for task in tasks]
         try:
             yield from (future.result() for future in futures)
         finally:
@@ -104,7 +147,12 @@ def _run_folds(
 
 
 def _fold(
-    run_table: RunTable, settings: Settings, tuner: Tuner | None, hold_out: str, rows: Index
+    run_table: RunTable,
+    settings: Settings,
+    tuner: Tuner | None,
+    collector: Collector | None,
+    hold_out: str,
+    rows: Index,
 ) -> list[tuple[str, Predictions]]:
     train = run_table.without(rows)
     bundle = fit(train, tuner(train, settings) if tuner else settings)
@@ -114,36 +162,16 @@ def _fold(
     )
     results = [(hold_out, predictions)]
     if hold_out == "source":
-        results += [
-            (CALIBRATED, part) for part in _calibrated(bundle, run_table, rows, settings.seed)
-        ]
+        results += on_an_unseen_source(bundle, run_table, rows, collector, settings.seed)
     return results
 
 
-def _calibrated(
-    bundle: Bundle, run_table: RunTable, rows: Index, seed: int
-) -> Iterator[Predictions]:
-    """The runs given are drawn at random. Their repeats are not scored either."""
-    runs, labelled = run_table.runs, run_table.has_speed | run_table.has_memory
-    for source in sorted({runs[row].source for row in rows}):
-        own = [row for row in rows if runs[row].source == source]
-        usable = [row for row in own if labelled[row] or runs[row].measured.outcome == "oom"]
-        if len(usable) < CALIBRATION_RUNS + _LEFT_TO_SCORE:
-            continue
-        for draw in range(_DRAWS):
-            chosen = np.random.default_rng([seed, draw]).choice(usable, CALIBRATION_RUNS, False)
-            given = [runs[row] for row in chosen]
-            jobs = {run.job for run in given}
-            rest = np.array([row for row in own if runs[row].job not in jobs], dtype=np.intp)
-            if len(rest):
-                yield predict_rows(Predictor(bundle, calibrate(bundle, given)[0]), run_table, rest)
+def _mapped(function: Callable[[list[Any]], Any], parts: list[Predictions]) -> Predictions:
+    """Each array is the function of that array of every part."""
 
-
-def _joined(parts: list[Predictions]) -> Predictions:
-    def join(name: str) -> object:
-        values = [getattr(part, name) for part in parts]
+    def each(values: list[Any]) -> Any:
         if isinstance(values[0], dict):
-            return {key: np.concatenate([value[key] for value in values]) for key in values[0]}
-        return np.concatenate(values)
+            return {key: function([value[key] for value in values]) for key in values[0]}
+        return function(values)
 
-    return Predictions(*map(join, Predictions.__struct_fields__))  # type: ignore[arg-type]
+    return Predictions(*(each(list(values)) for values in zip(*map(astuple, parts), strict=True)))

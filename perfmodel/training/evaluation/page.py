@@ -6,35 +6,52 @@ from collections.abc import Mapping
 from pathlib import Path
 from urllib.parse import quote
 
+import numpy as np
+
 from perfmodel.predictor.bundle import QUANTITIES
 from perfmodel.predictor.run_table import RunTable
+from perfmodel.runs.sources import public_sources
 from perfmodel.spec.errors import BadInput
 from perfmodel.spec.home import write_whole
 from perfmodel.training.dataset import data_hash
 from perfmodel.training.evaluation import tables
 from perfmodel.training.evaluation.holdout import Predictions
-from perfmodel.training.evaluation.scores import Scores
+from perfmodel.training.evaluation.scores import Scores, score, sources_of
 
 _DPI = 90
 _TERMS = """\
 An error is the median of |predicted / measured − 1| within a source; a headline figure is the
 median of that over the sources. Each kind of memory that a run reports is one label, and speed is
 throughput. *Covered* is the share of labels inside the 90% interval (over the sources, the mean),
-*width* is that interval over the prediction, and *under, p90* is the 90th percentile of
-1 − predicted / measured."""
+*high / low* is the median ratio of that interval's ends, and *under, p90* is the 90th percentile of
+1 − predicted / measured. *Prior alone* is the formulas without trees or calibration."""
 _FOLDS = """\
 Every figure is out of sample. Each fold fits its own constants, trees, shrinkage, intervals and
-OOM model; configs and models are held out in five folds, and sources of one lineage together. The
-calibrated row draws its runs at random, three times, from each source that has 30 or more.
+OOM model; configs and models are held out in five folds, and sources of one lineage together.
+
+- *The whole source* held out stands for a new user, and with its framework given as `other`, for
+  one whose stack perfmodel doesn't know.
+- *5 runs that collect chose* is `collect --replay --budget 5`, three times on each source of 10
+  jobs or more. *20 random runs* are drawn three times from each source of 30 runs or more.
+- *The model* or *the config* held out stands for a team whose own runs trained the trees.
+
+Jobs that were given to `calibrate` are not scored. A calibration holds for one GPU and framework,
+so in a source with many GPUs, most rows are still uncalibrated after five runs.
 
 **These are development scores.** The formulas, the importers' assumptions and the method were
-written with these sources in view, and so were the trees' default settings, the grid of shrinkage
-rates and the calibration's priors. Expect a source that nobody here has seen to do worse.
+written with these sources in view, and so were the trees' default settings, the open choices and
+the calibration's priors. Expect a source that nobody here has seen to do worse.
 
 Labels that an importer or the audit sets aside are not scored. That covers Megatron Bridge's
-outcomes, whose tables omit recomputation and offloading; the prior puts nearly half of those jobs
-over capacity. PCO16's unstated settings were chosen to fit its memory. One of the pilot's two runs
-is of an engine that is not PyTorch."""
+outcomes, whose tables omit recomputation and offloading. PCO16's unstated settings were chosen to
+fit its memory. One of the pilot's two runs is of an engine that is not PyTorch.
+[The model card](../models/MODEL_CARD.md#the-largest-errors) explains the largest errors."""
+_BRIER = """\
+The Brier score is the mean of (risk − outcome)² over successes and OOMs. Lower is better, and
+saying `tight` doesn't lower it."""
+_RESTATED = """\
+The same scores for the [restated sources](data.md#the-public-sources) alone. Their rows are
+model-transcribed, and they leave more unsaid than the others."""
 
 
 def write_page(
@@ -69,11 +86,13 @@ def write_page(
     ]
     for quantity in QUANTITIES:
         blocks += [f"## {quantity.capitalize()}", _table(tables.summary(scores, quantity))]
+    blocks += ["## Verdicts", _table(tables.verdict_summary(scores)), _BRIER]
+    blocks += _restated(run_table, predictions)
     blocks += [
         "## Predicted against measured",
         held_out,
         picture("predicted", "Predicted against measured memory and speed"),
-        "## Verdicts",
+        "## Verdicts by source",
         f"{held_out} A failure is a run that died of an unknown cause, which may be memory.",
         _table(tables.verdict_rates(scores[hardest])),
         picture("reliability", "How often runs died, against the OOM probability given"),
@@ -81,11 +100,13 @@ def write_page(
         "## Each source",
         picture("sources", "The error of each source under each hold-out"),
     ]
-    for name, each in scores.items():
-        for quantity in QUANTITIES:
-            if score := getattr(each, quantity):
-                title = f"### {quantity.capitalize()}, holding out {tables.TITLES[name]}"
-                blocks += [title, _table(tables.by_source(score, quantity))]
+    for quantity in QUANTITIES:
+        if own := getattr(scores[hardest], quantity):
+            title = f"### {quantity.capitalize()}, holding out {tables.TITLES[hardest]}"
+            blocks += [title, _table(tables.by_source(own, quantity))]
+        if len(scores) > 1:
+            title = f"### {quantity.capitalize()} error, by what is held out"
+            blocks += [title, _table(tables.errors_by_hold_out(scores, quantity))]
     try:
         for name, figure in figures.items():
             image = io.BytesIO()
@@ -94,6 +115,20 @@ def write_page(
         write_whole(path, ("\n\n".join(blocks) + "\n").encode())
     except OSError as error:
         raise BadInput(f"--page {path}: {error.strerror}. Choose another path.") from None
+
+
+def _restated(run_table: RunTable, predictions: Mapping[str, Predictions]) -> list[str]:
+    names = [source.name for source in public_sources() if source.restated]
+    scores = {}
+    for name, each in predictions.items():
+        if (among := np.isin(sources_of(run_table, each), names)).any():
+            scores[name] = score(run_table, each.take(among))
+    if not scores:
+        return []
+    blocks = ["## The restated sources", _RESTATED]
+    for quantity in QUANTITIES:
+        blocks += [f"{quantity.capitalize()}:", _table(tables.summary(scores, quantity))]
+    return [*blocks, _table(tables.verdict_summary(scores))]
 
 
 def _table(rows: tables.Rows) -> str:

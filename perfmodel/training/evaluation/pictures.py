@@ -22,7 +22,7 @@ _LEAST_SHOWN = 0.002  # of an error, on a logarithmic axis
 
 
 def predicted_against_measured(run_table: RunTable, predictions: Predictions) -> Figure:
-    figure = Figure(figsize=(11, 4.8), layout="constrained")
+    figure = Figure(figsize=(12, 5.6), layout="constrained")
     rows, sources = predictions.rows, sources_of(run_table, predictions)
     jobs = [run_table.runs[row].job for row in rows]
     tokens = np.array([tokens_per_step(job) / job.hardware.gpus for job in jobs])
@@ -43,7 +43,8 @@ def predicted_against_measured(run_table: RunTable, predictions: Predictions) ->
             x, y = measured[sources == name].ravel(), predicted[sources == name].ravel()
             if np.isfinite(x).any():
                 colour = colormaps["tab20"]((2 * index + index // 10) % 20)
-                handles[name] = axes.scatter(x, y, s=7, color=colour, alpha=0.7, linewidths=0)
+                style = {"color": colour, "marker": "o^"[index // 20 % 2], "linewidths": 0}
+                handles[name] = axes.scatter(x, y, s=9, alpha=0.7, **style)
         if np.isfinite(measured).any():
             ends = [0.7 * np.nanmin(measured), 1.4 * np.nanmax(measured)]
             axes.plot(ends, ends, color="black", linewidth=0.6)
@@ -51,7 +52,9 @@ def predicted_against_measured(run_table: RunTable, predictions: Predictions) ->
         axes.set(xlabel=f"measured {unit}", ylabel=f"predicted {unit}")
     shown = sorted(handles)
     labels = [plottable(name) for name in shown]
-    figure.legend([handles[n] for n in shown], labels, loc="outside right", markerscale=2.5)
+    figure.legend(
+        [handles[n] for n in shown], labels, loc="outside right", markerscale=2, fontsize=7
+    )
     return figure
 
 
@@ -76,7 +79,7 @@ def reliability(run_table: RunTable, predictions: Predictions) -> Figure:
 
 
 def error_by_source(scores: Mapping[str, Scores]) -> Figure:
-    figure = Figure(figsize=(11, 5.2), layout="constrained")
+    figure = Figure(figsize=(11, 9), layout="constrained")
     handles = {}
     for axes, quantity in zip(figure.subplots(1, 2), QUANTITIES, strict=True):
         each = {name: score for name in scores if (score := getattr(scores[name], quantity))}
@@ -86,12 +89,12 @@ def error_by_source(scores: Mapping[str, Scores]) -> Figure:
         for index, (name, score) in enumerate(each.items()):
             errors = [max(one.error["full"], _LEAST_SHOWN) for one in score.sources.values()]
             places = [names.index(source) for source in score.sources]
-            handles[TITLES[name]] = axes.scatter(errors, places, marker="osD^"[index], alpha=0.8)
+            handles[TITLES[name]] = axes.scatter(errors, places, marker="ox^vDs"[index], alpha=0.8)
         axes.set(title=quantity.capitalize(), xlabel="median error", xscale="log")
         axes.set_yticks(range(len(names)), [plottable(name) for name in names])
         axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
         axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{100 * value:g}%"))
         axes.xaxis.set_minor_formatter(NullFormatter())
         axes.grid(linewidth=0.3)
-    figure.legend(handles.values(), handles, title="held out", loc="outside lower center", ncols=4)
+    figure.legend(handles.values(), handles, title="held out", loc="outside lower center", ncols=2)
     return figure

@@ -4,9 +4,9 @@ import numpy as np
 from msgspec import Struct
 from sklearn.metrics import confusion_matrix
 
-from perfmodel.predictor import forecast
+from perfmodel.predictor import outlook
 from perfmodel.predictor.run_table import FAILED, OK, OOM, UNUSABLE, RunTable
-from perfmodel.predictor.table import Index
+from perfmodel.predictor.table import Index, Mask
 from perfmodel.predictor.trees import Array
 from perfmodel.training.evaluation.holdout import Predictions
 
@@ -19,6 +19,7 @@ class SourceScore(Struct, frozen=True):
     coverage: float  # of the 90% intervals
     width: float  # the median of (high - low) / value
     under: float  # the 90th percentile of 1 - predicted / measured
+    high_over_low: float  # the median, of the intervals
 
 
 class Score(Struct, frozen=True):
@@ -28,6 +29,7 @@ class Score(Struct, frozen=True):
     coverage: float
     width: float
     under: float
+    high_over_low: float
     worst: str
     better_than_prior: int  # sources
     sources: dict[str, SourceScore]
@@ -46,6 +48,7 @@ class Verdicts(Struct, frozen=True):
     oom_of_successes: Share
     tight_of_all: Share
     fits_of_failures: Share
+    brier: float | None  # the mean squared error of the risk, over successes and OOMs
 
 
 class Scores(Struct, frozen=True):
@@ -57,20 +60,19 @@ class Scores(Struct, frozen=True):
 
 
 def score(run_table: RunTable, predictions: Predictions) -> Scores:
-    sources = sources_of(run_table, predictions)
-    outcome, verdict = run_table.outcome[predictions.rows], predictions.verdict
-    near = np.abs(np.exp(predictions.margin) - 1) <= NEAR_CAPACITY
+    sources, outcome = sources_of(run_table, predictions), run_table.outcome[predictions.rows]
     ratio = ratios(run_table, predictions)
+
+    def verdicts(among: Mask | slice) -> Verdicts:
+        return _verdicts(outcome[among], predictions.verdict[among], predictions.probability[among])
+
     return Scores(
         # The interval is of time, and the ratio of throughput.
-        _score(ratio["speed"], -predictions.speed_interval[:, ::-1], sources),
+        _score(ratio["speed"], -predictions.speed_interval[:, None, ::-1], sources),
         _score(ratio["memory"], predictions.memory_interval, sources),
-        _verdicts(outcome, verdict),
-        _verdicts(outcome[near], verdict[near]),
-        {
-            name: _verdicts(outcome[sources == name], verdict[sources == name])
-            for name in sorted(set(sources.tolist()))
-        },
+        verdicts(slice(None)),
+        verdicts(np.abs(np.exp(predictions.margin) - 1) <= NEAR_CAPACITY),
+        {name: verdicts(sources == name) for name in sorted(set(sources.tolist()))},
     )
 
 
@@ -95,13 +97,14 @@ def _score(ratio: dict[str, Array], interval: Array, sources: Array) -> Score | 
     for name in sorted(set(sources[rows].tolist())):
         own = sources[rows] == name
         at = rows[own], kinds[own]
-        full, (low, high) = ratio["full"][at], np.exp(interval[at[0]]).T
+        full, (low, high) = ratio["full"][at], np.exp(interval[at]).T
         by_source[name] = SourceScore(
             int(own.sum()),
             {model: float(np.median(np.abs(values[at] - 1))) for model, values in ratio.items()},
             float(np.mean((low <= 1 / full) & (1 / full <= high))),
             float(np.median(high - low)),
             float(np.quantile(1 - full, 0.9)),
+            float(np.median(high / low)),
         )
     each = list(by_source.values())
     return Score(
@@ -109,23 +112,26 @@ def _score(ratio: dict[str, Array], interval: Array, sources: Array) -> Score | 
         float(np.mean([one.coverage for one in each])),
         float(np.median([one.width for one in each])),
         float(np.median([one.under for one in each])),
+        float(np.median([one.high_over_low for one in each])),
         max(by_source, key=lambda name: by_source[name].error["full"]),
         sum(one.error["full"] < one.error["prior"] for one in each),
         by_source,
     )
 
 
-def _verdicts(outcome: Index, verdict: Index) -> Verdicts:
-    counts = np.zeros((UNUSABLE, len(forecast.VERDICTS)), dtype=np.intp)  # outcomes by verdicts
+def _verdicts(outcome: Index, verdict: Index, risk: Array) -> Verdicts:
+    counts = np.zeros((UNUSABLE, len(outlook.VERDICTS)), dtype=np.intp)  # outcomes by verdicts
     if (outcome != UNUSABLE).any():
         counts = confusion_matrix(outcome, verdict, labels=[OK, OOM, FAILED])
 
     def share(said: int, among: Index) -> Share:
         return Share(int(among[said]), int(among.sum()))
 
+    known = np.isin(outcome, (OK, OOM))
     return Verdicts(
-        share(forecast.FITS, counts[OOM]),
-        share(forecast.OOM, counts[OK]),
-        share(forecast.TIGHT, counts.sum(axis=0)),
-        share(forecast.FITS, counts[FAILED]),
+        share(outlook.FITS, counts[OOM]),
+        share(outlook.OOM, counts[OK]),
+        share(outlook.TIGHT, counts.sum(axis=0)),
+        share(outlook.FITS, counts[FAILED]),
+        float(np.mean((risk - (outcome == OOM))[known] ** 2)) if known.any() else None,
     )

@@ -1,0 +1,64 @@
+"""Dates from which runs became faster, slower or larger, as after an upgrade.
+
+Binary segmentation: the runs are split at the date where Mann and Whitney's rank statistic of
+their errors is largest, if that is beyond chance, and each part is then searched again.
+"""
+
+from collections.abc import Sequence
+from datetime import datetime
+
+import numpy as np
+from msgspec import Struct
+
+from perfmodel.predictor.table import Index
+from perfmodel.predictor.trees import Array
+
+_SIGNIFICANT = (
+    3.7  # standard deviations: the best of hundreds of splits seldom gets there by chance
+)
+_FEWEST_RUNS = 5
+_LEAST_CHANGE = 0.04
+
+
+class Drift(Struct, frozen=True):
+    since: datetime  # the first run after it
+    change: float  # the log factor on what is measured
+
+
+def drifts_in(dates: Sequence[datetime | None], errors: Array) -> list[Drift]:
+    """Oldest first. `errors` come from a fit that knew no dates, and are NaN without a label."""
+    dated = sorted(
+        (date, error)
+        for date, error in zip(dates, errors.tolist(), strict=True)
+        if date and np.isfinite(error)
+    )
+    moments = np.array([date.timestamp() for date, _ in dated])
+    values = np.array([error for _, error in dated])
+    starts = _starts(moments, values, np.arange(len(dated)))
+    if not starts:
+        return []
+    changes = np.diff([np.median(part) for part in np.split(values, starts)]).tolist()
+    return [Drift(dated[start][0], change) for start, change in zip(starts, changes, strict=True)]
+
+
+def change_since(dates: Sequence[datetime | None], drifts: Sequence[Drift]) -> Array:
+    """For each run, the log factor of all later drifts. An undated run counts as the oldest."""
+    later = [sum(d.change for d in drifts if date is None or date < d.since) for date in dates]
+    return np.array(later, dtype=np.float64)
+
+
+def _starts(moments: Array, values: Array, rows: Index) -> list[int]:
+    count = len(rows)
+    if count < 2 * _FEWEST_RUNS:
+        return []
+    ordered = np.sort(values[rows])
+    ranks = (ordered.searchsorted(values[rows]) + ordered.searchsorted(values[rows], "right")) / 2
+    before = np.arange(1, count)
+    spread = np.sqrt(before * (count - before) * (count + 1) / 12)
+    scores = np.abs(np.cumsum(ranks - count / 2)[:-1]) / spread
+    scores *= (np.diff(moments[rows]) > 0) & (np.minimum(before, count - before) >= _FEWEST_RUNS)
+    earlier, later = np.split(rows, [scores.argmax() + 1])
+    change = np.median(values[later]) - np.median(values[earlier])
+    if scores.max() < _SIGNIFICANT or abs(change) < _LEAST_CHANGE:
+        return []
+    return [*_starts(moments, values, earlier), int(later[0]), *_starts(moments, values, later)]
