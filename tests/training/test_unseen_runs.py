@@ -17,6 +17,8 @@ from perfmodel.training.fit import fit
 from perfmodel.training.hold_outs import folds_of
 from perfmodel.training.settings import Settings
 
+UNSEEN = ("pco16", "pilot", "prime-rl", "ibm-finetuning-sample")
+
 
 @pytest.fixture(scope="module")
 def public(shared):
@@ -25,11 +27,19 @@ def public(shared):
         return tabulate_runs(public_runs())
 
 
-def answers_without(public, source):
-    kept = np.array([lineage_of(run.source) != lineage_of(source) for run in public.runs])
-    runs = [run for run in public.runs if run.source == source]
+@pytest.fixture(scope="module")
+def unseen(public):
+    """Answers by source, from one bundle that saw none of those lineages."""
+    held = {lineage_of(source) for source in UNSEEN}
+    kept = np.array([lineage_of(run.source) not in held for run in public.runs])
     predictor = Predictor(fit(public.take(kept), Settings()))
-    return zip(runs, predictor.answers([Resolved(run.job) for run in runs]), strict=True)
+
+    def answers(source, **change):
+        runs = [run for run in public.runs if run.source == source]
+        jobs = [Resolved(replace(run.job, **change)) for run in runs]
+        return list(zip(runs, predictor.answers(jobs), strict=True))
+
+    return answers
 
 
 def wrong(pairs):
@@ -38,16 +48,28 @@ def wrong(pairs):
     return [answer.job for outcome, answer in pairs if answer.verdict == opposite[outcome]]
 
 
-def test_no_pco16_verdict_is_wrong(public):
-    pairs = [(run.measured.outcome, answer) for run, answer in answers_without(public, "pco16")]
-    assert sum(outcome == "ok" for outcome, _ in pairs) == 10
-    assert wrong(pairs) == []
+@pytest.mark.parametrize("change", [{}, {"framework": "other"}], ids=["named", "unnamed"])
+@pytest.mark.parametrize("source", ["pco16", "prime-rl", "ibm-finetuning-sample"])
+def test_at_most_one_verdict_in_a_hundred_is_wrong(unseen, source, change):
+    for outcome in ("ok", "oom"):
+        pairs = [
+            (outcome, a) for run, a in unseen(source, **change) if run.measured.outcome == outcome
+        ]
+        assert len(wrong(pairs)) <= len(pairs) // 100 and pairs
 
 
-def test_the_pilots_memory_is_within_5_percent(public):
-    ((run, answer),) = [
-        pair for pair in answers_without(public, "pilot") if pair[0].job.framework != "other"
+def test_an_uncompiled_loss_is_within_the_interval_of_a_job_that_does_not_say(unseen):
+    pairs = [
+        (memory_bytes(run)["reserved"] / GIB, answer.memory.reserved_gib)
+        for run, answer in unseen("prime-rl")
+        if run.job.training.loss == "standard" and run.measured.outcome == "ok"
     ]
+    assert max(measured / ours.value for measured, ours in pairs) > 2
+    assert all(ours.low < measured < ours.high for measured, ours in pairs)
+
+
+def test_the_pilots_memory_is_within_5_percent(unseen):
+    ((run, answer),) = [pair for pair in unseen("pilot") if pair[0].job.framework != "other"]
     measured = memory_bytes(run)["allocated"] / GIB
     assert answer.memory.allocated_gib.value == pytest.approx(measured, rel=0.05)
 
