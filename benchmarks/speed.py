@@ -18,6 +18,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from datetime import date, timedelta
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
@@ -178,12 +179,34 @@ def long_batch(folder: Path) -> list[list[Any]]:
     return [[text, f"{peaks[LONG]:.0f} MiB", against, f"≤ {FLAT}", ratio <= FLAT]]
 
 
+def calibration(folder: Path) -> list[Any]:
+    """The runs are made up, to be timed. Their last tenth is slower, so all is fitted twice."""
+    draw, path = random.Random(0), folder / "runs.jsonl"
+    on_one_gpu = (job for job in jobs() if job["hardware"]["gpu"] == "H100")
+    answers = perfmodel.predict_many(itertools.islice(on_one_gpu, SHORT))
+    with path.open("w") as file:
+        for day, answer in enumerate(draw.sample(answers, SHORT)):
+            slower = draw.lognormvariate(0.2 + 0.2 * (day > 0.9 * SHORT), 0.03)
+            measured = {
+                "step_time_s": answer.throughput.step_time_s.value * slower,
+                "allocated_gib": answer.memory.allocated_gib.value * draw.lognormvariate(0.1, 0.01),
+            }
+            run = {"job": answer.job.to_dict(), "date": str(date(2000, 1, 1) + timedelta(day))}
+            run["measured"] = {"outcome": "oom"} if answer.verdict != "fits" else measured
+            print(json.dumps(run), file=file)
+    subprocess.run([*COMMAND, "runs", "import", path], check=True, capture_output=True)
+    cost = process(*COMMAND, "calibrate")
+    text, clock = f"`calibrate`, {SHORT:,} runs", f"{cost.wall_s:.0f} s by the clock"
+    return [text, f"{cost.cpu_s:.0f} s", clock, "≤ 60 s", cost.cpu_s <= 60]
+
+
 def main() -> int:
     compileall.compile_dir(Path(perfmodel.__file__).parent, quiet=1)  # as an install does
     with tempfile.TemporaryDirectory() as folder:
         os.environ["PERFMODEL_HOME"] = folder
         rows = [*cold_starts(), many_jobs("a sweep", jobs)]
         rows += [many_jobs("scattered jobs", scattered_jobs), *long_batch(Path(folder))]
+        rows.append(calibration(Path(folder)))
     cells = [[*row[:-1], "yes" if row[-1] else "**no**"] for row in rows]
     print_table(("what", "measured", "against", "target", "met"), cells)
     print(f"Python {platform.python_version()}, {os.cpu_count()} {platform.machine()} cores.")
