@@ -223,3 +223,22 @@ def test_the_interval_is_that_of_draws_from_the_mixture():
     errors = cases + draw.choice(noise, len(cases)) * draw.exponential(1 / np.log(10), len(cases))
     interval = mixture_of(shifts[None], chances[None]).interval(np.array([noise]))
     assert interval[0] == pytest.approx(np.quantile(errors, [0.05, 0.95]), abs=0.005)
+
+
+def test_successes_near_the_edge_narrow_tight_without_a_memory_figure(main):
+    known = UNKNOWN_STACK | {"framework": "megatron", "parallel": {"tp": 2, "zero": 1}}
+    jobs = [
+        predict(known, training__seq_len=n, training__micro_batch=1).job
+        for n in range(1024, 65536, 1024)
+    ]
+    before = perfmodel.predict_many(jobs)
+    near = [answer.job for answer in before if 0.2 < answer.oom_probability < 0.6][-3:]
+    store.add(
+        [Run(id=str(n), job=job, measured=Measured(outcome="ok")) for n, job in enumerate(near)]
+    )
+    main("calibrate")
+    fitting = [
+        sum(a.verdict == "fits" for a in answers)
+        for answers in (before, perfmodel.predict_many(jobs))
+    ]
+    assert len(near) == 3 and fitting[0] < fitting[1] < jobs.index(near[-1])

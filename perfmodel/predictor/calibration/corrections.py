@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from perfmodel.physics.speed import TIME_TERMS
 from perfmodel.predictor.bundle import Bundle, Interval
+from perfmodel.predictor.calibration import edge
 from perfmodel.predictor.calibration.gaussian_process import Fit, GaussianProcess, Prior
 from perfmodel.predictor.coverage import FAR, Coverage
 from perfmodel.predictor.features import FEATURES, STACK
@@ -44,7 +45,7 @@ PRIORS = {
         erratic=np.array([0.0, 0.06, 0.5, 0.1, 0.0]),
         noise=0.01,
     ),
-    "edge": Prior(np.array([0.05]), np.array([0.05]), np.zeros(1), noise=0.01),
+    "edge": edge.PRIOR,
 }
 _Z90 = 2.1  # the 95th percentile of Student's t at about 4 degrees of freedom
 _UNSEEN_MARGIN_ERROR = 0.05  # the standard deviation that the OOM model was fitted for, roughly
@@ -53,6 +54,7 @@ _CORRECTED = (
     *("terms", "level", "shifts", "chances"),
     *("memory_noise", "margin_noise", "memory_error_scale", "speed_noise"),
 )
+_LEAST_HIGH = 0.25  # of an interval's upper side, where only outcomes narrow it
 _FADES_BY = 2.0  # the distance in software at which a correction has faded to nothing
 
 
@@ -88,6 +90,11 @@ def memory_factors(learned: Array, factors: Array) -> Array:
 
 def memory_loadings(shares: Array, learned: Array) -> Array:
     return np.column_stack([shares, (shares * learned).sum(axis=1)])
+
+
+def margin_spread(result: Forecast) -> Array:
+    """The standard deviation of each job's error in the margin, on the side that harms."""
+    return result.margin_noise[:, 1] / _Z90
 
 
 def flips_of(local: ScopeCalibration) -> Mask:
@@ -130,7 +137,7 @@ class Calibration:
 
     def applied(self, forecasts: Forecasts, values_only: bool = False) -> Forecast:
         """The forecast with the rows corrected that are in one of its scopes. `values_only` leaves
-        its uncertainty as it was, which saves most of the time."""
+        its uncertainty and its edge as they were, which saves most of the time."""
         scopes = rows_by(map(scope_of, forecasts.table.jobs))
         members = {scope: rows for scope, rows in scopes.items() if scope in self.locals}
         flipped = np.zeros_like(forecasts.table.cases.flipped)
@@ -141,18 +148,19 @@ class Calibration:
             return first
         copies = {name: getattr(first, name).copy() for name in _CORRECTED}
         result = msgspec.structs.replace(first, **copies)
-        log_factors, edge = np.zeros_like(result.log_factors), np.zeros(len(result.table))
+        log_factors, moves = np.zeros_like(result.log_factors), np.zeros(len(result.table))
         for scope, rows in members.items():
             correction = _Correction(self, scope, result, rows)
             correction.scale_time(forecasts.bundle)
+            log_factors[rows] = correction.memory_factors()
             if not values_only:
                 correction.reweigh()
                 correction.narrow_speed()
                 correction.narrow_memory()
-            log_factors[rows], edge[rows] = correction.memory_factors(), correction.edge()
-        result.scale_time(np.zeros(len(edge)))
+                moves[rows] = correction.move_edge()
+        result.scale_time(np.zeros(len(moves)))
         result.scale_memory(log_factors)
-        result.margin = result.margin + edge
+        result.margin = result.margin + moves
         return result
 
 
@@ -220,13 +228,23 @@ class _Correction:
         scale = np.where(self._covered, own[:, 1] / _Z90 / _UNSEEN_MARGIN_ERROR, np.inf)
         result.memory_error_scale[rows] = np.minimum(scale, result.memory_error_scale[rows])
 
-    def edge(self) -> Array:
-        """What the outcomes add to the margin."""
-        process = self._processes.get("edge")
+    def move_edge(self) -> Array:
+        """What the outcomes add to the margin. Successes near the edge also cap the memory."""
+        result, rows, process = self._result, self._rows, self._processes.get("edge")
         if process is None:
-            return np.zeros(len(self._rows))
-        stacks, stack_of = self._distinct_stacks
-        return (process.factors(stacks)[stack_of] * self._share)[:, 0]
+            return np.zeros(len(rows))
+        (stacks, stack_of), share = self._distinct_stacks, self._share[:, 0]
+        move = process.factors(stacks)[stack_of, 0] * margin_spread(result)[rows] * share
+        left = np.where(self._covered, edge.narrowing(process, stacks)[stack_of], 1.0)
+        move = np.where(self._covered, move, np.maximum(move, 0.0))
+        result.margin_noise[rows] *= left[:, None]
+        result.memory_error_scale[rows] *= left
+        if "memory" not in self._processes:
+            high = result.memory_noise[rows, ALLOCATED, 1]
+            result.memory_noise[rows, ALLOCATED, 1] = np.maximum(
+                high * left + move, _LEAST_HIGH * high
+            )
+        return np.asarray(move)
 
     def _absorbed(self, process: GaussianProcess, features: Array, loadings: Array) -> Array:
         """Of each open choice's shift: what the process would take back in that case, since the

@@ -139,13 +139,11 @@ class GaussianProcess:
         )
 
 
-def fit_gaussian_process(
-    prior: Prior, features: Array, linearise: Linearise, robust: bool = True
-) -> GaussianProcess:
+def fit_gaussian_process(prior: Prior, features: Array, linearise: Linearise) -> GaussianProcess:
     """Gauss-Newton on the factors, while MacKay's updates fit the variances.
 
     Each variance has a heavy-tailed prior, so one term of the model may prove far off, and one run
-    spoilt, without dragging the others. Without `robust`, the noise stays the prior's.
+    spoilt, without dragging the others.
     """
     points = embed(features)
     kernel = matern_kernel(points, points)
@@ -170,11 +168,10 @@ def fit_gaussian_process(
         )
         scales = _updated(scales, seen[0] + seen[1], expected[0] + expected[1])
         roughness = _updated(roughness, seen[1].sum(), expected[1].sum())
-        if robust:
-            noise_seen, noise_expected = noises * weights**2, noises * np.diag(inverse)
-            noisiness = _updated(noisiness, noise_seen.sum(), noise_expected.sum())
-            tails = np.where(weights > 0, _TAIL_ABOVE, _TAIL_BELOW)
-            spreads = (tails + spreads * noise_seen) / (tails + noise_expected)
+        noise_seen, noise_expected = noises * weights**2, noises * np.diag(inverse)
+        noisiness = _updated(noisiness, noise_seen.sum(), noise_expected.sum())
+        tails = np.where(weights > 0, _TAIL_ABOVE, _TAIL_BELOW)
+        spreads = (tails + spreads * noise_seen) / (tails + noise_expected)
     loadings, errors = linearise(factors)
     fit = Fit(
         features.tolist(),

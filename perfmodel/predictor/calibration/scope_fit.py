@@ -11,12 +11,14 @@ from perfmodel.predictor.calibration.corrections import (
     Calibration,
     ScopeCalibration,
     flips_of,
+    margin_spread,
     memory_factors,
     memory_loadings,
     scaled_terms,
     scope_of,
     speed_loadings,
 )
+from perfmodel.predictor.calibration.edge import fit_edge
 from perfmodel.predictor.calibration.gaussian_process import (
     GaussianProcess,
     fit_gaussian_process,
@@ -32,8 +34,6 @@ from perfmodel.predictor.table import Index, Mask
 from perfmodel.predictor.trees import Array
 
 PROCESS_RUNS = 150  # the first ones given: a process takes time as their cube
-_CLEAR_OF_THE_EDGE = 0.02  # the margin that an outcome is taken to show
-_ROUNDS = 3
 
 
 class ScopeFitter:
@@ -52,7 +52,8 @@ class ScopeFitter:
     def residuals(self, locals_: Sequence[ScopeCalibration]) -> dict[str, Array]:
         """log(measured / predicted), NaN without a label. For the edge, 1 on the wrong side."""
         run_table, calibration = self.run_table, Calibration(locals_)
-        result = measured = calibration.applied(self._fullest, values_only=True)
+        has_edge = any("edge" in local.fits for local in locals_)
+        result = measured = calibration.applied(self._fullest, values_only=not has_edge)
         if self._measured is not self._fullest:
             measured = calibration.applied(self._measured, values_only=True)
         memory = np.log(run_table.bytes / measured.peaks.bytes)
@@ -102,7 +103,10 @@ class ScopeFitter:
 
     def with_process(self, local: ScopeCalibration, name: str, given: Mask) -> ScopeCalibration:
         """Unchanged where the runs say nothing of the quantity. The edge builds on memory."""
-        fit = {"speed": self._fit_speed, "memory": self._fit_memory, "edge": self._fit_edge}[name]
+        if name == "edge":
+            edge = self._fit_edge(local, given)
+            return replace(local, fits=local.fits | {name: edge.fit}) if edge else local
+        fit = self._fit_speed if name == "speed" else self._fit_memory
         process, shifts = fit(local, given)
         if process is None:
             return local
@@ -180,34 +184,17 @@ class ScopeFitter:
         process = fit_gaussian_process(PRIORS["memory"], stack, linearise) if len(rows) else None
         return process, first.shifts[rows, :, kinds]
 
-    def _fit_edge(
-        self, local: ScopeCalibration, given: Mask
-    ) -> tuple[GaussianProcess | None, Array]:
-        """Move the margin just enough to put each outcome on its own side of the capacity."""
-        result, stack = (
-            Calibration([local]).applied(self._fullest, values_only=True),
-            self.run_table.table.stack,
-        )
-        side = _side(self.run_table.outcome) * given
-        wanted = side * _CLEAR_OF_THE_EDGE - result.margin
-        active, shift, process = ~self.everything, np.zeros(len(side)), None
-        for _ in range(_ROUNDS):
-            wrong = (side * (result.margin + shift) < 0) & ~active
-            if not wrong.any():
-                break
-            active[_first(wrong)] = True
-            process = _fit_shift(stack[active], wanted[active])
-            shift = process.factors(stack)[:, 0]
-        return process, result.shifts[active, :, MARGIN]
+    def _fit_edge(self, local: ScopeCalibration, given: Mask) -> GaussianProcess | None:
+        """From the outcomes that were least expected."""
+        result, side = Calibration([local]).applied(self._fullest), _side(self.run_table.outcome)
+        rows = np.flatnonzero((side != 0) & given)
+        rows = rows[np.argsort(side[rows] * result.margin[rows], kind="stable")[:PROCESS_RUNS]]
+        stack, spread = result.table.stack[rows], margin_spread(result)[rows]
+        return fit_edge(stack, side[rows], result.margin[rows], spread)
 
 
 def _first(runs: Mask) -> Index:
     return np.flatnonzero(runs)[:PROCESS_RUNS]
-
-
-def _fit_shift(stack: Array, wanted: Array) -> GaussianProcess:
-    loadings = np.ones((len(wanted), 1))
-    return fit_gaussian_process(PRIORS["edge"], stack, lambda _: (loadings, wanted), robust=False)
 
 
 def _side(outcome: Index) -> Array:

@@ -90,7 +90,7 @@ def write_page(
     blocks += _restated(run_table, predictions)
     blocks += [
         "## Predicted against measured",
-        held_out,
+        f"{held_out} Predictions far outside the measured range are not drawn.",
         picture("predicted", "Predicted against measured memory and speed"),
         "## Verdicts by source",
         f"{held_out} A failure is a run that died of an unknown cause, which may be memory.",

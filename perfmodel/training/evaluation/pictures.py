@@ -18,11 +18,12 @@ from perfmodel.training.evaluation.scores import Scores, sources_of
 from perfmodel.training.evaluation.tables import TITLES
 
 _RISK_BINS = 10
+_MOST_OFF = 2.0  # beyond the measured range, so that one stray prediction squeezes no others
 _LEAST_SHOWN = 0.002  # of an error, on a logarithmic axis
 
 
 def predicted_against_measured(run_table: RunTable, predictions: Predictions) -> Figure:
-    figure = Figure(figsize=(12, 5.6), layout="constrained")
+    figure = Figure(figsize=(12, 6.4), layout="constrained")
     rows, sources = predictions.rows, sources_of(run_table, predictions)
     jobs = [run_table.runs[row].job for row in rows]
     tokens = np.array([tokens_per_step(job) / job.hardware.gpus for job in jobs])
@@ -48,7 +49,7 @@ def predicted_against_measured(run_table: RunTable, predictions: Predictions) ->
         if np.isfinite(measured).any():
             ends = [0.7 * np.nanmin(measured), 1.4 * np.nanmax(measured)]
             axes.plot(ends, ends, color="black", linewidth=0.6)
-            axes.set(xscale="log", yscale="log")
+            axes.set(xscale="log", yscale="log", ylim=(ends[0] / _MOST_OFF, ends[1] * _MOST_OFF))
         axes.set(xlabel=f"measured {unit}", ylabel=f"predicted {unit}")
     shown = sorted(handles)
     labels = [plottable(name) for name in shown]

@@ -1,0 +1,62 @@
+"""What outcomes say of the margin's error, as measurements of a Gaussian process.
+
+An outcome is censored: the error was above, or below, what would have filled the GPU. Each in turn
+is replaced by the Gaussian measurement that has the same effect on the mean and the variance
+(assumed-density filtering). One that is still on the wrong side after that is taken as exact.
+"""
+
+import math
+
+import numpy as np
+
+from perfmodel.predictor.calibration.gaussian_process import (
+    Fit,
+    GaussianProcess,
+    Prior,
+    embed,
+    matern_kernel,
+)
+from perfmodel.predictor.trees import Array
+
+# The shares of the error's variance that are the same for all jobs, and smooth from job to job.
+_CONSTANT, _VARYING = 0.45, 0.35
+_ERRATIC = 1 - _CONSTANT - _VARYING
+PRIOR = Prior(np.sqrt([_CONSTANT]), np.sqrt([_VARYING]), np.zeros(1), math.sqrt(_ERRATIC))
+_EXPECTED = 2.0  # standard deviations: an outcome further on its own side teaches nothing
+_SURPRISING = -5.0
+_CLEAR_OF_THE_EDGE = 0.02  # the margin that an exact outcome is taken to show
+_EXACT = 0.02  # of the usual noise
+
+
+def fit_edge(stack: Array, side: Array, margin: Array, spread: Array) -> GaussianProcess | None:
+    """`side` is 1 for an OOM and -1 for a success. Errors are in units of each job's `spread`."""
+    points = embed(stack)
+    covariance = _CONSTANT + _VARYING * matern_kernel(points, points)
+    mean, measurements = np.zeros(len(side)), []
+    for row in range(len(side)):
+        variance = covariance[row, row] + _ERRATIC
+        z = side[row] * (margin[row] / spread[row] + mean[row]) / math.sqrt(variance)
+        if z > _EXPECTED:
+            continue
+        z = max(z, _SURPRISING)
+        pull = math.exp(-z * z / 2) / math.sqrt(math.pi / 2) / math.erfc(-z / math.sqrt(2))
+        precision = pull * (pull + z) / variance
+        step = side[row] * pull / math.sqrt(variance)
+        noise = 1 / precision - covariance[row, row]
+        measurements.append((row, mean[row] + step / precision, noise / _ERRATIC))
+        mean = mean + step * covariance[row]
+        covariance = covariance - precision * np.outer(covariance[row], covariance[row])
+    for row in np.flatnonzero(side * (margin + mean * spread) < 0).tolist():
+        wanted = side[row] * _CLEAR_OF_THE_EDGE - margin[row]
+        measurements.append((row, wanted / spread[row], _EXACT))
+    if not measurements:
+        return None
+    rows, errors, spreads = (np.array(column) for column in zip(*measurements, strict=True))
+    loadings = [[1.0]] * len(rows)
+    parts = stack[rows].tolist(), loadings, errors.tolist(), spreads.tolist()
+    return GaussianProcess(PRIOR, Fit(*parts, [_CONSTANT], [_VARYING], 1.0))
+
+
+def narrowing(process: GaussianProcess, stack: Array) -> Array:
+    """The share of each job's spread that the outcomes leave."""
+    return np.asarray(np.sqrt(process.variance(stack, np.ones((len(stack), 1))) + _ERRATIC))
