@@ -92,6 +92,8 @@ def recalibrate(export: Path | None = None, since: datetime | None = None) -> li
     content = calibration_file.encode(calibration, bundle, runs)
     if calibration.locals:
         calibration_file.install(content)
+    elif calibration_file.remove():
+        warn(["Your earlier calibration is no longer used. `calibrate --undo` brings it back."])
     if export:
         try:
             write_whole(export, content)
@@ -142,8 +144,9 @@ def _from(since: datetime | None, runs: list[Run]) -> list[Run]:
 
 
 def _cells(change: "Change") -> tuple[str, str, str]:
-    if change.runs == 1:
-        return f"{change.before:.1%}", "", "one run is too few to test the result"
+    if change.runs == 1 or not change.tested:
+        what = "run" if change.runs == 1 else "job"
+        return f"{change.before:.1%}", "", f"one {what} is too few to test the result"
     note = "with LightGBM trees" if change.trees else ""
     if change.after > change.before:
         note = "too few runs to tell" if change.kept else "worse, so not used"
@@ -151,8 +154,4 @@ def _cells(change: "Change") -> tuple[str, str, str]:
 
 
 def _any_kept(reports: Sequence["Report"]) -> bool:
-    return any(
-        change and change.kept
-        for report in reports
-        for change in (report.speed, report.memory, report.edge)
-    )
+    return any(report.kept for report in reports)

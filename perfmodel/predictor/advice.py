@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from perfmodel.predictor.forecast import MARGIN, SECONDS, Forecast
 from perfmodel.predictor.open_choices import OPEN_CHOICES, left_open, with_values
-from perfmodel.predictor.outlook import PLAUSIBLE, Outlook
+from perfmodel.predictor.outlook import DECIDES, PLAUSIBLE, Outlook
 from perfmodel.predictor.peaks import ALLOCATED
 from perfmodel.predictor.questions import Answerer, case_of
 from perfmodel.predictor.trees import Array
@@ -16,8 +16,7 @@ from perfmodel.spec import words
 from perfmodel.spec.answer import Answer, Dependency
 from perfmodel.spec.draft import Resolved
 
-_DECIDES = 0.02  # the least shift of the margin that is worth a question
-_MOST_QUESTIONS = 3
+_MOST_QUESTIONS = 4
 _WIDE = np.log([1.4, 2.0])  # high over low, of memory and of the step time
 _MAIN_PART = 0.25  # of an interval's width: a choice that shifts as much is worth settling first
 _MEASURE = "Measure five runs of your own stack: `perfmodel collect FILE --budget 5`."
@@ -36,11 +35,11 @@ def with_dependencies(
     """Each case is predicted as a job of its own, so it is what setting the field would give."""
     sizes = _sizes(result, MARGIN)
     asked: list[tuple[int, int, list[Any]]] = []  # a row, a choice, and its values
-    for row in np.flatnonzero((sizes >= _DECIDES).any(axis=1)).tolist():
+    for row in np.flatnonzero((sizes >= DECIDES).any(axis=1)).tolist():
         if answers[row].verdict == "tight":
             found = sorted(left_open(resolved[row].job), key=lambda each: -sizes[row, each.place])
             for each in found[:_MOST_QUESTIONS]:
-                if sizes[row, each.place] >= _DECIDES:
+                if sizes[row, each.place] >= DECIDES:
                     flipped = result.table.cases.flipped[row, each.place]
                     asked.append((row, each.place, [each.value(flipped), each.value(not flipped)]))
     if not asked:

@@ -24,6 +24,8 @@ class OpenChoice(Struct, frozen=True, kw_only=True):
     chances: Mapping[Framework, float]  # of the case that is not the framework's habit
     applies: Callable[[Job], Any]  # false where it cannot move the job
     timed: bool = True  # false where it hardly moves the step time
+    # Choices about the logits multiply each other. This is the case that takes more of them.
+    more_logits: Any = None
 
 
 class Open(NamedTuple):
@@ -79,6 +81,7 @@ OPEN_CHOICES = (
         chances={"other": 0.4, "pytorch": 0.4},
         applies=lambda job: _has_logits(job, "standard") and STRUCTURES[job.model.family].causal,
         timed=False,
+        more_logits="upcast",
     ),
     OpenChoice(
         field="training.chunk_style",
@@ -87,6 +90,7 @@ OPEN_CHOICES = (
         chances={"other": 0.3, "pytorch": 0.3},
         applies=lambda job: _has_logits(job, "chunked"),
         timed=False,
+        more_logits="saved",
     ),
     OpenChoice(
         field="training.copies_logits",
@@ -95,6 +99,7 @@ OPEN_CHOICES = (
         chances={"transformers": 0.3, "other": 0.4, "pytorch": 0.3},
         applies=lambda job: _has_logits(job, "fused"),
         timed=False,
+        more_logits=True,
     ),
     OpenChoice(
         field="training.compile_loss",
@@ -102,6 +107,7 @@ OPEN_CHOICES = (
         cases={True: "the loss is compiled", False: "only the layers are compiled"},
         chances=dict.fromkeys(("transformers", "pytorch", "torchtitan", "composer", "other"), 0.4),
         applies=lambda job: job.training.compile and _has_logits(job, "standard"),
+        more_logits=False,
     ),
     OpenChoice(
         field="parallel.split_logits",
@@ -109,6 +115,7 @@ OPEN_CHOICES = (
         cases={True: "the logits stay split", False: "every rank gathers the logits"},
         chances={"other": 0.4, "pytorch": 0.4},
         applies=lambda job: job.parallel.tp > 1 and job.model.vocab,
+        more_logits=False,
     ),
     OpenChoice(
         field="training.selective",
@@ -216,6 +223,16 @@ def left_open(job: Job) -> list[Open]:
             other = first if habit == second else second
             found.append(Open(place, habit, other, choice.chances[job.framework]))
     return found
+
+
+def turned(values: Mapping[int, Any], place: int, value: Any) -> dict[int, Any]:
+    """The values with one changed. Since effects are added up, a choice that takes more logits is
+    tried with the earlier ones of its kind at their most."""
+    new = {**values, place: value}
+    if value == OPEN_CHOICES[place].more_logits:
+        most = {each: OPEN_CHOICES[each].more_logits for each in values if each < place}
+        new |= {each: value for each, value in most.items() if value is not None}
+    return new
 
 
 def with_values(job: Job, values: Mapping[int, Any]) -> Job:

@@ -2,10 +2,12 @@
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
 from perfmodel.predictor.bundle import Bundle, Edge
 from perfmodel.predictor.forecast import MARGIN, SECONDS, Forecast
 from perfmodel.predictor.mixture import Mixture, noise_below
+from perfmodel.predictor.open_choices import OPEN_CHOICES
 from perfmodel.predictor.peaks import ALLOCATED, KINDS
 from perfmodel.predictor.table import Index
 from perfmodel.predictor.trees import Array
@@ -17,6 +19,7 @@ FITS, TIGHT, OOM = range(3)
 # `fits` and `oom` are said only beyond these probabilities of running out of memory.
 FITS_BELOW, OOM_ABOVE = 0.05, 0.9
 PLAUSIBLE = 0.03  # the least chance of a case that a verdict must hold in
+DECIDES = 0.02  # the least shift of the margin that is worth a question
 _CERTAIN = 12.0  # a logit
 _LEAST_RISK = 0.001  # a few hundred OOMs cannot tell smaller ones apart
 
@@ -31,24 +34,36 @@ class Outlook(Struct, frozen=True, kw_only=True):
 
 
 def outlook(bundle: Bundle, result: Forecast) -> Outlook:
+    """`fits` and `oom` must also hold in the case that tells most against them."""
     kinds = range(len(KINDS))
     memory = np.stack([result.mixture(k).interval(result.memory_noise[:, k]) for k in kinds], 1)
     probability = oom_probability(bundle, result)
-    plausible = result.chances >= PLAUSIBLE
-    margins = result.margin[:, None] + result.shifts[:, :, MARGIN] * plausible
+    verdict = _verdict(result, probability, memory[:, ALLOCATED, 1])
 
-    allocated, reserved, device = result.peaks.bytes.T
-    room = result.table.memory.capacity - (device - reserved)
-    within = allocated * np.exp(memory[:, ALLOCATED, 1]) <= room
-    verdict = np.full(len(probability), TIGHT, dtype=np.intp)
-    verdict[(probability <= FITS_BELOW) & within & (margins < 0).all(axis=1)] = FITS
-    verdict[(probability >= OOM_ABOVE) & (margins > 0).all(axis=1)] = OOM
+    against = np.select([verdict == FITS, verdict == OOM], [1.0, -1.0])[:, None]
+    harms = against * result.shifts[:, :, MARGIN] * (result.chances >= PLAUSIBLE)
+    harms = harms[:, : len(OPEN_CHOICES)]
+    if len(rows := np.flatnonzero(harms.max(axis=1) >= DECIDES)):
+        worst = replace(result, chances=result.chances.copy())
+        worst.chances[rows, harms[rows].argmax(axis=1)] = 1.0
+        high = worst.mixture(ALLOCATED).interval(result.memory_noise[:, ALLOCATED])[:, 1]
+        verdict[_verdict(worst, oom_probability(bundle, worst), high) != verdict] = TIGHT
     return Outlook(
         memory_interval=memory,
         speed_interval=result.mixture(SECONDS).interval(result.speed_noise),
         probability=probability,
         verdict=verdict,
     )
+
+
+def _verdict(result: Forecast, probability: Array, high: Array) -> Index:
+    margins = result.margin[:, None] + result.shifts[:, :, MARGIN] * (result.chances >= PLAUSIBLE)
+    allocated, reserved, device = result.peaks.bytes.T
+    within = allocated * np.exp(high) <= result.table.memory.capacity - (device - reserved)
+    verdict = np.full(len(probability), TIGHT, dtype=np.intp)
+    verdict[(probability <= FITS_BELOW) & within & (margins < 0).all(axis=1)] = FITS
+    verdict[(probability >= OOM_ABOVE) & (margins > 0).all(axis=1)] = OOM
+    return verdict
 
 
 def scaled_margins(result: Forecast) -> Mixture:

@@ -11,7 +11,7 @@ from perfmodel.physics.memory import MemoryEstimate, estimate_memory
 from perfmodel.physics.parameters import parameters_of
 from perfmodel.physics.speed import WORK, Rates, model_flops, rates_on, work_of
 from perfmodel.predictor.features import CHOICES, STACK, columns, features_of, on_reference_gpus
-from perfmodel.predictor.open_choices import OPEN_CHOICES, left_open, with_values
+from perfmodel.predictor.open_choices import OPEN_CHOICES, left_open, turned, with_values
 from perfmodel.predictor.trees import Array
 from perfmodel.spec.answer import Parameters
 from perfmodel.spec.gpus import gpu_of, reference_gpu
@@ -170,10 +170,10 @@ def _cases(
         # Every open field is set, so that none follows another that is turned.
         values = {each.place: each.value(own[each.place]) for each in found}
         settled.append(with_values(job, values) if any(own) else job)
-        for turned in found:
-            place = turned.place
-            chances[row, place], rows[row, place] = turned.chance, len(others)
-            other = with_values(job, values | {place: turned.value(not own[place])})
+        for each in found:
+            place = each.place
+            chances[row, place], rows[row, place] = each.chance, len(others)
+            other = with_values(job, turned(values, place, each.value(not own[place])))
             if OPEN_CHOICES[place].timed:
                 timed[len(others)] = other
             others.append(other)

@@ -33,6 +33,7 @@ from perfmodel.runs.import_state import ImportState
 from perfmodel.runs.measured import MEASURED_KEYS, is_blank, measurement
 from perfmodel.spec.errors import BadInput, either, nearest, shown
 from perfmodel.spec.fields import FIELDS, coerce, flatten
+from perfmodel.spec.run import DATE, as_date
 from perfmodel.spec.values import as_float
 
 METADATA = "metadata"
@@ -157,8 +158,14 @@ def _columns_of(rows: list[_Row], state: ImportState) -> list[_Column]:
     return columns
 
 
+def _holds_dates(column: _Column) -> bool:
+    """They stay in the metadata, where a calibration reads them."""
+    return column.name == DATE and all(as_date(row.others[DATE]) for row in column.rows)
+
+
 def _report(columns: list[_Column], state: ImportState) -> None:
     unread = [column for column in columns if not (column.is_read or column.is_chosen)]
+    unread = [column for column in unread if not _holds_dates(column)]
     for column in unread:
         if not column.meaning:  # one that has a meaning repeats a field that is given
             column.question = next(_questions(column), None)

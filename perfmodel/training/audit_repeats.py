@@ -4,7 +4,15 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from statistics import median
 
-from perfmodel.spec.run import Label, Run, memory_bytes, memory_labels, speed_label, step_seconds
+from perfmodel.spec.run import (
+    Label,
+    Run,
+    date_of,
+    memory_bytes,
+    memory_labels,
+    speed_label,
+    step_seconds,
+)
 from perfmodel.training.audit_limits import share_of_peak
 
 Report = tuple[str, str]  # its source, and its name there
@@ -32,8 +40,9 @@ def duplicates(runs: Sequence[Run], lineage_of: Callable[[str], str]) -> Iterato
 
 
 def outliers(runs: Sequence[Run]) -> Iterator[Finding]:
-    """Figures far from those that most repeats of the same job agree on."""
-    for repeats in _repeats(runs):
+    """Figures far from those that most repeats of the same job agree on, on the same day: between
+    days, the machine may have changed."""
+    for repeats in (day for every in _repeats(runs) for day in _by_day(runs, every)):
         for label, figures in _figures(runs, repeats):
             usual = median(figures.values())
             odd = [index for index, value in figures.items() if _far(value, usual, label)]
@@ -42,6 +51,14 @@ def outliers(runs: Sequence[Run]) -> Iterator[Finding]:
                     what = "step time" if label == "speed" else "memory"
                     ratio = figures[index] / usual
                     yield index, label, f"outlier: {ratio:.2f} times the {what} of its repeats"
+
+
+def _by_day(runs: Sequence[Run], repeats: Sequence[int]) -> list[list[int]]:
+    days: dict[object, list[int]] = {}
+    for index in repeats:
+        date = date_of(runs[index])
+        days.setdefault(date and date.date(), []).append(index)
+    return list(days.values())
 
 
 def contaminated(runs: Sequence[Run]) -> Iterator[Finding]:

@@ -148,3 +148,23 @@ def test_a_calibration_is_recorded_under_names_that_read(main, imported, home, m
     (run,) = client.search_runs([client.get_experiment_by_name("perfmodel").experiment_id])
     assert run.data.metrics["H100 transformers/speed error after"] == report["speed"]["after"]
     assert [file.path for file in client.list_artifacts(run.info.run_id)] == ["calibration.json"]
+
+
+def test_a_nightly_jobs_slower_runs_are_a_shift_and_no_outliers(main, imported):
+    (before,) = seconds(JOBS[:1])
+    times = [before * (1.4 if day >= 15 else 1.0) * (1 + day % 7 / 1000) for day in range(22)]
+    imported(
+        {"job": JOBS[0], "measured": {"step_time_s": time}, "date": str(FIRST_DAY + timedelta(day))}
+        for day, time in enumerate(times)
+    )
+    assert "40% more since 2026-01-16" in main("calibrate").stdout
+    assert seconds(JOBS[:1]) == pytest.approx(1.4 * before, rel=0.03)
+
+
+def test_an_earlier_calibration_does_not_outlive_the_runs_that_replace_it(main, imported):
+    before, rows = seconds(JOBS), history(lambda day, job: 2.0 if day < 20 else 1.0, 40)
+    imported(rows[:20])
+    main("calibrate")
+    imported(rows[20:])
+    main("calibrate", "--since", FIRST_DAY + timedelta(20))
+    assert seconds(JOBS) == pytest.approx(before, rel=0.03)

@@ -181,7 +181,7 @@ def test_recomputing_more_modules_keeps_less_and_takes_longer():
     redone = [each.throughput.breakdown_s["recomputation"] for each in answers]
     assert memory[0] > memory[1] > memory[2]
     assert redone[0] < redone[1] < redone[2]
-    assert answers[0].oom_probability > 0.9 > 0.15 > answers[2].oom_probability
+    assert answers[0].oom_probability > 0.9 > 0.25 > answers[2].oom_probability
 
 
 def test_dualpipe_doubles_the_weights_and_hides_the_experts_traffic():

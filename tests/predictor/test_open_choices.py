@@ -242,3 +242,62 @@ def test_successes_near_the_edge_narrow_tight_without_a_memory_figure(main):
         for answers in (before, perfmodel.predict_many(jobs))
     ]
     assert len(near) == 3 and fitting[0] < fitting[1] < jobs.index(near[-1])
+
+
+LORA = {
+    "model": "llama-3.1-8b",
+    "hardware": {"gpu": "A100-80GB"},
+    "training": {"seq_len": 2048, "method": "lora", "recompute": "full"},
+}
+
+
+def lora(batch):
+    return predict(LORA, training__micro_batch=batch)
+
+
+def succeeded(answer, factor=1.0):
+    measured = Measured(outcome="ok", allocated_gib=factor * answer.memory.allocated_gib.value)
+    return Run(id=f"ok-{hash(answer.job)}", job=answer.job, measured=measured)
+
+
+def test_good_runs_never_outvote_a_jobs_own_outcome(main):
+    died = Run(id="died", job=lora(8).job, measured=Measured(outcome="oom"))
+    store.add([*(succeeded(lora(batch)) for batch in range(1, 7)), died])
+    main("calibrate")
+    assert [lora(batch).verdict == "fits" for batch in (2, 8, 9)] == [True, False, False]
+
+
+def test_a_job_that_ran_is_not_refused(main):
+    assert lora(24).verdict == "oom"
+    ran = Run(id="ran", job=lora(24).job, measured=Measured(outcome="ok"))
+    store.add([*(succeeded(lora(batch)) for batch in range(1, 7)), ran])
+    main("calibrate")
+    assert lora(24).verdict != "oom"
+
+
+def test_one_small_run_does_not_stop_a_job_that_fitted(main):
+    before = lora(8)
+    store.add([succeeded(lora(1), 1.35)])
+    main("calibrate")
+    assert (before.verdict, lora(8).verdict) == ("fits", "tight")
+    assert lora(8).memory.allocated_gib.low < before.memory.allocated_gib.value
+
+
+def test_two_choices_that_multiply_the_logits_are_tried_together():
+    job = {"framework": "pytorch", "model": "llama-3.2-1b", "hardware": {"gpu": "RTX 4090"}}
+    job["training"] = LORA["training"] | {"seq_len": 4096, "micro_batch": 4, "compile": True}
+    assert (
+        predict(job, training__loss_style="upcast", training__compile_loss=False).verdict == "oom"
+    )
+    assert predict(job).verdict == "tight"
+
+
+def test_what_a_trainers_config_says_is_not_asked(tmp_path):
+    path = tmp_path / "sft.yaml"
+    path.write_text(
+        "model_name_or_path: Qwen/Qwen2.5-7B\nmax_length: 512\noptim: adamw_torch\n"
+        "fsdp: full_shard auto_wrap\ngradient_accumulation_steps: 4\n"
+        "accelerator_config: {gradient_accumulation_kwargs: {sync_each_batch: true}}\n"
+    )
+    job = perfmodel.predict(path, gpu="H100", gpus=8).job
+    assert (job.training.optimizer_impl, job.parallel.unsharded_accumulation) == ("foreach", False)

@@ -30,7 +30,8 @@ _TERMS = np.where(_OUTSIDE, 0.45, 0.18)
 _TREES = 0.4  # what the trees learned elsewhere may not hold here
 
 # The hidden factors of speed: an offset, one on each term of the step, and the share of the trees'
-# correction that is added to it. Of memory: those of `peaks.FACTORS`, and the trees' share.
+# correction that is added to it. Of memory: those of `peaks.FACTORS`, the trees' share, and an
+# offset.
 PRIORS = {
     "speed": Prior(
         constant=np.array([0.1, *_TERMS, _TREES]),
@@ -40,9 +41,9 @@ PRIORS = {
     ),
     # Where only reserved memory is seen, the cache must take the blame first: it moves no edge.
     "memory": Prior(
-        constant=np.array([0.02, 0.08, 0.5, 0.4, _TREES]),
-        varying=np.array([0.02, 0.1, 0.6, 0.2, _TREES / 2]),
-        erratic=np.array([0.0, 0.06, 0.5, 0.1, 0.0]),
+        constant=np.array([0.02, 0.08, 0.5, 0.4, _TREES, 0.04]),
+        varying=np.array([0.02, 0.1, 0.6, 0.2, _TREES / 2, 0.0]),
+        erratic=np.array([0.0, 0.06, 0.5, 0.1, 0.0, 0.0]),
         noise=0.01,
     ),
     "edge": edge.PRIOR,
@@ -55,11 +56,12 @@ _CORRECTED = (
     *("memory_noise", "margin_noise", "memory_error_scale", "speed_noise"),
 )
 _LEAST_HIGH = 0.25  # of an interval's upper side, where only outcomes narrow it
+_FEW_SIZES, _UNLIKE = 2, 0.3
 _FADES_BY = 2.0  # the distance in software at which a correction has faded to nothing
 
 
 class ScopeCalibration(Struct, frozen=True, kw_only=True):
-    """What one scope's runs taught. The last three are by the keys of `PRIORS`."""
+    """What one scope's runs taught. `fits`, `trees` and `noise` are by the keys of `PRIORS`."""
 
     scope: Scope
     cells: list[list[int]]
@@ -68,6 +70,7 @@ class ScopeCalibration(Struct, frozen=True, kw_only=True):
     fits: dict[str, Fit] = {}
     trees: dict[str, str] = {}  # LightGBM's text
     noise: dict[str, Interval] = {}  # of held-out runs, where there were enough
+    bounds: list[edge.Bound] = []
 
 
 def scope_of(job: Job) -> Scope:
@@ -85,11 +88,11 @@ def speed_loadings(terms: Array, learned: Array) -> Array:
 
 def memory_factors(learned: Array, factors: Array) -> Array:
     """What the hidden factors of memory add to the log factors that the trees gave."""
-    return factors[:, :-1] + factors[:, -1:] * learned
+    return factors[:, :-2] + factors[:, -2:-1] * learned + factors[:, -1:]
 
 
 def memory_loadings(shares: Array, learned: Array) -> Array:
-    return np.column_stack([shares, (shares * learned).sum(axis=1)])
+    return np.column_stack([shares, (shares * learned).sum(axis=1), np.ones(len(shares))])
 
 
 def margin_spread(result: Forecast) -> Array:
@@ -156,11 +159,14 @@ class Calibration:
             if not values_only:
                 correction.reweigh()
                 correction.narrow_speed()
-                correction.narrow_memory()
+                correction.narrow_memory(log_factors[rows])
                 moves[rows] = correction.move_edge()
         result.scale_time(np.zeros(len(moves)))
         result.scale_memory(log_factors)
-        result.margin = result.margin + moves
+        for scope, rows in members.items() if not values_only else ():
+            margin, bounds = result.margin[rows], self.locals[scope].bounds
+            stack = result.table.stack[rows]
+            result.margin[rows] = edge.bounded(bounds, stack, margin, margin + moves[rows])
         return result
 
 
@@ -210,7 +216,7 @@ class _Correction:
             own = _noise(process, self._features, loadings)
             result.speed_noise[rows] = self._narrowed("speed", own, result.speed_noise[rows])
 
-    def narrow_memory(self) -> None:
+    def narrow_memory(self, log_factors: Array) -> None:
         result, rows, stack = self._result, self._rows, self._stack
         process = self._processes.get("memory")
         if process is None:
@@ -222,10 +228,17 @@ class _Correction:
             if kind == ALLOCATED:
                 result.shifts[rows, :, MARGIN] -= absorbed
             own, before = _noise(process, stack, loadings), result.memory_noise[rows, kind]
+            # One or two jobs cannot say which term is off. For a job made up otherwise, the
+            # interval still reaches the figure that it had without them.
+            undone = -(loadings[:, : len(FACTORS)] * log_factors).sum(axis=1)
+            undone *= _unlike(process, loadings)
+            own = np.column_stack(
+                [own[:, 0] + np.minimum(undone, 0), own[:, 1] + np.maximum(undone, 0)]
+            )
             result.memory_noise[rows, kind] = self._narrowed("memory", own, before)
         own = np.hypot(result.memory_noise[rows, ALLOCATED], _Z90 * _FRAGMENTATION_ERROR)
         result.margin_noise[rows] = self._narrowed("edge", own * [-1, 1], result.margin_noise[rows])
-        scale = np.where(self._covered, own[:, 1] / _Z90 / _UNSEEN_MARGIN_ERROR, np.inf)
+        scale = np.where(self._covered, own.max(axis=1) / _Z90 / _UNSEEN_MARGIN_ERROR, np.inf)
         result.memory_error_scale[rows] = np.minimum(scale, result.memory_error_scale[rows])
 
     def move_edge(self) -> Array:
@@ -259,6 +272,16 @@ class _Correction:
             own = np.broadcast_to(self._local.noise[quantity], own.shape)
         wider = np.where(np.abs(own) > np.abs(before), own, before)
         return np.where(self._covered[:, None], own, wider)
+
+
+def _unlike(process: GaussianProcess, loadings: Array) -> Array:
+    """From 0 to 1: how far the batch's part of each job's memory is from that of a few runs."""
+    state, batch = np.array(process.fit.loadings)[:, :2].T
+    seen = np.unique(np.round(batch / (state + batch), 2))
+    if len(seen) > _FEW_SIZES:
+        return np.zeros(len(loadings))
+    own = loadings[:, 1] / (loadings[:, 0] + loadings[:, 1])
+    return np.asarray(np.minimum(np.abs(own[:, None] - seen).min(axis=1) / _UNLIKE, 1.0))
 
 
 def _noise(process: GaussianProcess, features: Array, loadings: Array) -> Array:

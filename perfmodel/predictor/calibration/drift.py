@@ -13,9 +13,8 @@ from msgspec import Struct
 from perfmodel.predictor.table import Index
 from perfmodel.predictor.trees import Array
 
-_SIGNIFICANT = (
-    3.7  # standard deviations: the best of hundreds of splits seldom gets there by chance
-)
+# In standard deviations. By chance, the best of n splits seldom gets this far past sqrt(2 ln n).
+_BEYOND_CHANCE, _SIGNIFICANT = 0.5, 3.7
 _FEWEST_RUNS = 5
 _LEAST_CHANGE = 0.04
 
@@ -59,6 +58,7 @@ def _starts(moments: Array, values: Array, rows: Index) -> list[int]:
     scores *= (np.diff(moments[rows]) > 0) & (np.minimum(before, count - before) >= _FEWEST_RUNS)
     earlier, later = np.split(rows, [scores.argmax() + 1])
     change = np.median(values[later]) - np.median(values[earlier])
-    if scores.max() < _SIGNIFICANT or abs(change) < _LEAST_CHANGE:
+    needed = min(np.sqrt(2 * np.log(count)) + _BEYOND_CHANCE, _SIGNIFICANT)
+    if scores.max() < needed or abs(change) < _LEAST_CHANGE:
         return []
     return [*_starts(moments, values, earlier), int(later[0]), *_starts(moments, values, later)]

@@ -6,8 +6,10 @@ is replaced by the Gaussian measurement that has the same effect on the mean and
 """
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
+from msgspec import Struct
 
 from perfmodel.predictor.calibration.gaussian_process import (
     Fit,
@@ -21,11 +23,21 @@ from perfmodel.predictor.trees import Array
 # The shares of the error's variance that are the same for all jobs, and smooth from job to job.
 _CONSTANT, _VARYING = 0.45, 0.35
 _ERRATIC = 1 - _CONSTANT - _VARYING
-PRIOR = Prior(np.sqrt([_CONSTANT]), np.sqrt([_VARYING]), np.zeros(1), math.sqrt(_ERRATIC))
+PRIOR = Prior(np.sqrt([_CONSTANT]), np.sqrt([_VARYING]), np.zeros(1), math.sqrt(_ERRATIC), math.inf)
 _EXPECTED = 2.0  # standard deviations: an outcome further on its own side teaches nothing
 _SURPRISING = -5.0
 _CLEAR_OF_THE_EDGE = 0.02  # the margin that an exact outcome is taken to show
+_SAME = 1e-6
 _EXACT = 0.02  # of the usual noise
+
+
+class Bound(Struct, frozen=True):
+    """Jobs of one stack, by their margins, that an outcome keeps from the opposite verdict."""
+
+    stack: list[float]
+    side: float
+    margin: float
+    onwards: bool  # every job further on that side, or only the job itself
 
 
 def fit_edge(stack: Array, side: Array, margin: Array, spread: Array) -> GaussianProcess | None:
@@ -55,6 +67,26 @@ def fit_edge(stack: Array, side: Array, margin: Array, spread: Array) -> Gaussia
     loadings = [[1.0]] * len(rows)
     parts = stack[rows].tolist(), loadings, errors.tolist(), spreads.tolist()
     return GaussianProcess(PRIOR, Fit(*parts, [_CONSTANT], [_VARYING], 1.0))
+
+
+def bounds_of(stack: Array, side: Array, margin: Array) -> list[Bound]:
+    """For the outcomes on the wrong side. One that others contradict may be an accident."""
+    bounds = []
+    for row in np.flatnonzero(side * margin < 0).tolist():
+        further = (stack == stack[row]).all(axis=1) & (side[row] * (margin - margin[row]) > _SAME)
+        onwards = not (side[further] == -side[row]).any()
+        bounds.append(Bound(stack[row].tolist(), float(side[row]), float(margin[row]), onwards))
+    return bounds
+
+
+def bounded(bounds: Sequence[Bound], stack: Array, margin: Array, moved: Array) -> Array:
+    """The `moved` margins. What ran out of memory is never `fits`, nor what ran `oom`."""
+    for bound in bounds:
+        beyond = bound.side * (margin - bound.margin)
+        reached = (beyond > -_SAME) & (bound.onwards | (beyond < _SAME))
+        rows = np.flatnonzero(reached & (bound.side * moved < 0))
+        moved[rows[(stack[rows] == bound.stack).all(axis=1)]] = 0.0
+    return moved
 
 
 def narrowing(process: GaussianProcess, stack: Array) -> Array:

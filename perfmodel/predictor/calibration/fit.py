@@ -49,6 +49,7 @@ class Change(Struct, frozen=True):
     after: float
     kept: bool
     trees: bool = False  # they did better than the process alone
+    tested: bool = True  # false where all the runs are of one job
     drifts: list[Drift] = []
 
 
@@ -61,6 +62,7 @@ class Report(Struct, frozen=True, kw_only=True):
     speed: Change | None
     memory: Change | None
     edge: Change | None  # the share of outcomes on the wrong side of the capacity
+    kept: bool  # any part of it
     settled: dict[str, str]  # what the runs show of fields that their jobs leave open
 
     @property
@@ -80,7 +82,7 @@ def calibrate(bundle: Bundle, runs: Sequence[Run]) -> tuple[Calibration, list[Re
     given = Counter(scope_of(run.job) for run in runs)
     for scope, members in by_scope(runs).items():
         local, changes = _calibrate_scope(bundle, tabulate_runs(members))
-        if is_kept := any(change.kept for change in changes.values()):
+        if is_kept := bool(local.bounds) or any(change.kept for change in changes.values()):
             locals_.append(local)
         reports.append(
             Report(
@@ -92,6 +94,7 @@ def calibrate(bundle: Bundle, runs: Sequence[Run]) -> tuple[Calibration, list[Re
                 speed=changes.get("speed"),
                 memory=changes.get("memory"),
                 edge=changes.get("edge"),
+                kept=is_kept,
                 settled=_settled(local, members) if is_kept else {},
             )
         )
@@ -106,7 +109,7 @@ def fit_unchecked(bundle: Bundle, run_table: RunTable) -> Calibration:
         local = fitter.with_cases(fitter.everything)
         for name in PRIORS:
             local = fitter.with_process(local, name, fitter.everything)
-        locals_.append(local)
+        locals_.append(fitter.with_bounds(local))
     return Calibration(locals_)
 
 
@@ -195,8 +198,11 @@ def _tested(fitter: ScopeFitter) -> tuple[ScopeCalibration, dict[str, Change], d
         local = kept.locals[0]
         is_kept = is_kept and (name in local.fits or name in local.trees or bool(local.flipped))
         new = _error(name, trial.residuals)
-        changes[name] = Change(int(known.sum()), old, new, is_kept, name in local.trees)
-    return _with_noise(kept, fitter.run_table), changes, kept.residuals
+        changes[name] = Change(
+            int(known.sum()), old, new, is_kept, name in local.trees, bool(held_out)
+        )
+    local = fitter.with_bounds(_with_noise(kept, fitter.run_table))
+    return local, changes, kept.residuals
 
 
 def _with_noise(trial: _Trial, run_table: RunTable) -> ScopeCalibration:

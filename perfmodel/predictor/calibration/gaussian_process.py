@@ -47,7 +47,6 @@ _PRIOR_RUNS = 2.0  # a prior variance weighs as much as this many runs
 _NEAR_POWER = 16  # of the kernel, which then halves within about one doubling
 _ROUNDS = 8
 _STEP = 0.6  # of each update, since the scales and the factors all move at once
-_LARGEST_FACTOR = 3.0
 
 # Given each run's hidden factors: its loadings, and its log error as a linear model would see it.
 Linearise = Callable[[Array], tuple[Array, Array]]
@@ -60,6 +59,10 @@ class Prior(Struct, frozen=True):
     varying: Array
     erratic: Array  # from one run to the next
     noise: float
+    largest: float = 3.0  # that a factor may be
+
+    def bounded(self, factors: Array) -> Array:
+        return np.clip(factors, -self.largest, self.largest)
 
     def noise_of(self, loadings: Array) -> Array:
         return self.noise**2 + loadings**2 @ self.erratic**2
@@ -94,7 +97,7 @@ class GaussianProcess:
         # One job may be a freak, so what n jobs show carries to others by n^2 / (n^2 + 1).
         unshared = 1 / (len(np.unique(self._points, axis=0)) ** 2 + 1)
         apart = 1 - kernel.max(axis=1, keepdims=True) ** _NEAR_POWER
-        return _bounded(mean * (1 - unshared * apart))
+        return self.prior.bounded(mean * (1 - unshared * apart))
 
     def noise(self, loadings: Array) -> Array:
         """The variance of measuring each job once."""
@@ -159,7 +162,9 @@ def fit_gaussian_process(prior: Prior, features: Array, linearise: Linearise) ->
         weights = inverse @ errors
         weighted_loadings = loadings * weights[:, None]
         whole, local = weighted_loadings.sum(axis=0), kernel @ weighted_loadings
-        factors += (_bounded(whole * constant + local * varying) - factors) * (_STEP if done else 1)
+        factors += (prior.bounded(whole * constant + local * varying) - factors) * (
+            _STEP if done else 1
+        )
         # For each part of the variance: the errors' pull on it, and what it would be by chance.
         seen = constant * whole**2, varying * (local * weighted_loadings).sum(axis=0)
         expected = (
@@ -236,7 +241,3 @@ def _unit(name: str) -> float:
 
 def _updated(scale: Array, seen: Array, expected: Array) -> Array:
     return np.asarray(scale * ((_PRIOR_RUNS / scale + seen) / (_PRIOR_RUNS + expected)) ** _STEP)
-
-
-def _bounded(factors: Array) -> Array:
-    return np.clip(factors, -_LARGEST_FACTOR, _LARGEST_FACTOR)

@@ -18,7 +18,7 @@ from perfmodel.predictor.calibration.corrections import (
     scope_of,
     speed_loadings,
 )
-from perfmodel.predictor.calibration.edge import fit_edge
+from perfmodel.predictor.calibration.edge import bounds_of, fit_edge
 from perfmodel.predictor.calibration.gaussian_process import (
     GaussianProcess,
     fit_gaussian_process,
@@ -142,6 +142,12 @@ class ScopeFitter:
             )
             trees = boosting.fit_memory(labels, self.weights[index])
         return replace(local, trees=local.trees | {name: trees.text})
+
+    def with_bounds(self, local: ScopeCalibration) -> ScopeCalibration:
+        """The last step, from all the runs. No test can overrule it."""
+        result = Calibration([local]).applied(self._fullest, values_only=True)
+        side = _side(self.run_table.outcome)
+        return replace(local, bounds=bounds_of(result.table.stack, side, result.margin))
 
     def _in_case(self, forecasts: Forecasts, local: ScopeCalibration) -> Forecast:
         return forecasts.with_flips(np.tile(flips_of(local), (len(self.run_table), 1)))

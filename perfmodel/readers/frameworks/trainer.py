@@ -85,12 +85,17 @@ def read_trainer(config: ConfigKeys, evaluates: bool = False) -> None:
         put_liger(config, config.key(*LIGER) or "")
     if config.on("torch_empty_cache_steps"):
         config.put("training.empties_cache", True, "torch_empty_cache_steps")
+    if config.on(key := "accelerator_config.gradient_accumulation_kwargs.sync_each_batch"):
+        config.put("parallel.unsharded_accumulation", False, key)
     read_engine(config)
     config.unmodelled_by_effect(_UNMODELLED)
 
 
 def read_optim(config: ConfigKeys, key: str) -> None:
-    if not read_optimizer(config, key):
+    name = read_optimizer(config, key)
+    if name == "adamwtorch":
+        config.put("training.optimizer_impl", "foreach", key)
+    elif not name:
         config.assume("training.optimizer", "adamw", f"{key}: adamw_torch_fused")
         config.assume("training.optimizer_impl", "fused")
 
