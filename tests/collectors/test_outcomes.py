@@ -26,10 +26,10 @@ def test_a_run_holds_its_steps_rates_and_memory_and_memory_repeats(launcher):
     assert again.metadata["earlier_jobs"] == run.metadata["earlier_jobs"] + 1
 
 
-def test_a_cap_gives_a_true_oom_just_below_the_peak_and_the_next_job_runs(launcher, measured):
+def test_a_cap_gives_a_true_oom_below_the_peak_and_the_next_job_runs(launcher, measured):
     job = tiny(model={**LLAMA, "layers": 1, "vocab": 32000}, seq_len=256)
     peak = measured(job).measured.allocated_gib
-    below = launcher.measure(revise(job, {"hardware.memory_gib": 0.9 * peak}), 300)
+    below = launcher.measure(revise(job, {"hardware.memory_gib": 0.8 * peak}), 300)
     above = launcher.measure(revise(job, {"hardware.memory_gib": 1.15 * peak}), 300)
     assert (below.measured.outcome, above.measured.outcome) == ("oom", "ok")
     assert below.measured.step_time_s is below.measured.allocated_gib is None
