@@ -17,7 +17,7 @@ import numpy as np
 import peer_tools
 from unseen import predictor_without, print_table, public_run_table
 
-from perfmodel.predictor import forecast
+from perfmodel.predictor import outlook
 from perfmodel.predictor.run_table import FAILED, OK, OOM
 from perfmodel.spec.job import Job, tokens_per_sample
 from perfmodel.training.evaluation.holdout import predict_rows
@@ -49,7 +49,9 @@ def by_job(
     jobs = RUNS.table.jobs
     answers = {job: answer(job) for job in set(jobs) if able(job)}
     sizes, seconds = np.array([answers.get(job) or (np.nan, np.nan) for job in jobs]).T
-    return Said(sizes, seconds, np.where(sizes > RUNS.table.capacity, forecast.OOM, forecast.FITS))
+    return Said(
+        sizes, seconds, np.where(sizes > RUNS.table.memory.capacity, outlook.OOM, outlook.FITS)
+    )
 
 
 def llm_analysis() -> tuple[Said, str]:
@@ -119,10 +121,10 @@ def compare(name: str, peer: Said, ours: Said) -> list[float]:
         return f"{count / among.sum():.1%} ({count} of {among.sum()})" if among.any() else ""
 
     questions = {
-        "`fits`, of OOMs": (forecast.FITS, OOM),
-        "`oom`, of successes": (forecast.OOM, OK),
-        "`fits`, of other failures": (forecast.FITS, FAILED),
-        "`tight`, of all runs": (forecast.TIGHT, OK, OOM, FAILED),
+        "`fits`, of OOMs": (outlook.FITS, OOM),
+        "`oom`, of successes": (outlook.OOM, OK),
+        "`fits`, of other failures": (outlook.FITS, FAILED),
+        "`tight`, of all runs": (outlook.TIGHT, OK, OOM, FAILED),
     }
     verdicts = [[text, share(ours, *each), share(peer, *each)] for text, each in questions.items()]
     print_table(["verdict", "perfmodel", name], [each for each in verdicts if each[1]])
