@@ -24,7 +24,7 @@ from perfmodel.predictor.peaks import (
     peaks_of,
     plausible_excess,
 )
-from perfmodel.predictor.table import Index, Mask, Table, tabulate
+from perfmodel.predictor.table import Index, Mask, Table, distinct_rows, tabulate
 from perfmodel.predictor.trees import Array
 from perfmodel.spec.run import GIB
 
@@ -124,13 +124,9 @@ def covered_features(quantity: str, forest: Forest, table: Table) -> Array:
 def memory_correction(forest: Forest, table: Table) -> Array:
     """The trees' log factors, before any shrinking. Jobs on one stack share one look-up."""
     stack = table.stack
-    first: dict[bytes, int] = {}
-    firsts = [first.setdefault(row.tobytes(), index) for index, row in enumerate(stack)]
-    distinct = list(first.values())
+    distinct, stack_of = distinct_rows(stack)
     rows = factor_rows(stack[distinct]).reshape(-1, len(FACTORS), stack.shape[1] + len(FACTORS))
-    factors = np.zeros((len(table), len(FACTORS)))
-    factors[distinct] = forest.predict([table.jobs[row] for row in distinct], rows)
-    return factors[firsts]
+    return forest.predict([table.jobs[row] for row in distinct], rows)[stack_of]
 
 
 def speed_correction(forest: Forest, table: Table, constants: Mapping[str, float]) -> Array:

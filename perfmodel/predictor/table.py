@@ -150,11 +150,11 @@ def rows_by(keys: Iterable[_Key]) -> dict[_Key, Index]:
     return {key: np.array(rows, dtype=np.intp) for key, rows in members.items()}
 
 
-def distinct_rows(array: Array) -> tuple[Array, Index]:
-    """Those rows, and each row's place among them. Many times quicker than `np.unique`."""
+def distinct_rows(array: Array) -> tuple[Index, Index]:
+    """Where each first comes, and each row's place among them. Far quicker than `np.unique`."""
     places: dict[bytes, int] = {}
     inverse = [places.setdefault(row.tobytes(), len(places)) for row in array]
-    return array[np.unique(inverse, return_index=True)[1]], np.array(inverse, dtype=np.intp)
+    return np.unique(inverse, return_index=True)[1], np.array(inverse, dtype=np.intp)
 
 
 def _cases(

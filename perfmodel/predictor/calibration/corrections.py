@@ -163,7 +163,9 @@ class Calibration:
                 moves[rows] = correction.move_edge()
         result.scale_time(np.zeros(len(moves)))
         result.scale_memory(log_factors)
-        for scope, rows in members.items() if not values_only else ():
+        if values_only:
+            return result
+        for scope, rows in members.items():
             margin, bounds = result.margin[rows], self.locals[scope].bounds
             stack = result.table.stack[rows]
             result.margin[rows] = edge.bounded(bounds, stack, margin, margin + moves[rows])
@@ -177,7 +179,8 @@ class _Correction:
         self._local, self._processes = calibration.locals[scope], calibration.processes[scope]
         self._trees, self._result, self._rows = calibration.trees[scope], result, rows
         self._features, self._stack = result.table.features[rows], result.table.stack[rows]
-        self._distinct_stacks = distinct_rows(self._stack)
+        distinct, stack_of = distinct_rows(self._stack)
+        self._distinct_stacks = self._stack[distinct], stack_of
         nearness = calibration.coverage[scope].nearness(self._features)
         self._share = np.clip(_FADES_BY - nearness.distances[:, :1], 0.0, 1.0)
         self._covered = nearness.level < FAR

@@ -34,7 +34,7 @@ import numpy as np
 from msgspec import Struct
 
 from perfmodel.predictor.features import CHOICES, FEATURES
-from perfmodel.predictor.table import Index
+from perfmodel.predictor.table import Index, distinct_rows
 from perfmodel.predictor.trees import Array
 
 _LENGTH = 6.0  # in doublings of a size
@@ -87,6 +87,7 @@ class GaussianProcess:
         self._constant, self._varying = np.array(fit.constant), np.array(fit.varying)
         self._points = embed(np.array(fit.features))
         self._loadings = np.array(fit.loadings)
+        self._jobs = len(distinct_rows(self._points)[0])
 
     def factors(self, features: Array) -> Array:
         """The most likely log factors at each job."""
@@ -95,7 +96,7 @@ class GaussianProcess:
         mean = weighted_loadings.sum(axis=0) * self._constant
         mean = mean + kernel @ weighted_loadings * self._varying
         # One job may be a freak, so what n jobs show carries to others by n^2 / (n^2 + 1).
-        unshared = 1 / (len(np.unique(self._points, axis=0)) ** 2 + 1)
+        unshared = 1 / (self._jobs**2 + 1)
         apart = 1 - kernel.max(axis=1, keepdims=True) ** _NEAR_POWER
         return self.prior.bounded(mean * (1 - unshared * apart))
 
