@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from datetime import date, timedelta
 
 import mlflow
@@ -71,7 +72,8 @@ def test_answers_follow_the_latest_runs_in_any_order_of_import(
         imported(order)
         said = main("calibrate").stdout
         after.append(seconds(JOBS))
-    assert "300 runs" in said and f"25% more since {FIRST_DAY + timedelta(SLOWER_FROM)}" in said
+    assert "300 runs" in said
+    assert re.search(f"2[4-6]% more since {FIRST_DAY + timedelta(SLOWER_FROM)}", said)
     assert (after[0] == after[1]).all()
     assert after[0] == pytest.approx(1.25 * before, rel=0.04)
 

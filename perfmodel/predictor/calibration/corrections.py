@@ -199,7 +199,7 @@ class _Correction:
             factors = process.factors(self._features) * self._share
             result.terms[rows] = scaled_terms(result.terms[rows], result.learned[rows], factors)
         if trees := self._trees.get("speed"):
-            inputs = speed_rows(result.table, bundle.time_constants)[rows]
+            inputs = speed_rows(result.table.take(rows), bundle.time_constants)
             result.terms[rows] *= np.exp(trees.predict(inputs)[:, None] * self._share)
 
     def memory_factors(self) -> Array:

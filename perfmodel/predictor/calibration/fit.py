@@ -33,6 +33,7 @@ _FOLDS = 5
 # gets another at half its size.
 _STRENGTHS = (1.0, 0.5)
 _FEW_JOBS, _LEEWAY = 10, 0.05  # a test on fewer can show only that the error grew by more than this
+_UNNOTICED = 0.003  # on any number, it may grow by this much: the narrower intervals are worth it
 _ENOUGH_FOR_QUANTILES = 60  # held-out jobs, whose own errors then set the intervals
 _CLIPPED = 0.5  # a larger log error is an accident
 _BEFORE_A_DRIFT = 1 / 3  # the weight of a run
@@ -164,7 +165,7 @@ def _tested(fitter: ScopeFitter) -> tuple[ScopeCalibration, dict[str, Change], d
     before = fitter.residuals([])
     subsets = [fitter.everything, *_subsets(fitter.run_table)]
     held_out = [fitter.among(~given) for given in subsets[1:]]
-    leeway = _LEEWAY if len(set(fitter.run_table.table.jobs)) < _FEW_JOBS else 0.0
+    leeway = _LEEWAY if len(set(fitter.run_table.table.jobs)) < _FEW_JOBS else _UNNOTICED
 
     def tried(locals_: list[ScopeCalibration]) -> _Trial:
         residuals = {name: values.copy() for name, values in before.items()}
