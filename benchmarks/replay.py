@@ -28,10 +28,8 @@ from unseen import predictor_without, public_run_table
 
 from perfmodel.collect.candidates import USUAL, common_jobs, variations
 from perfmodel.collect.choose import Chooser
-from perfmodel.collect.claims import InMemoryClaims
-from perfmodel.collect.loop import Loop
-from perfmodel.collect.pool import Pool, key_of, pool_of
-from perfmodel.collect.replay import ReplayLauncher, sweeps
+from perfmodel.collect.pool import key_of, pool_of
+from perfmodel.collect.replay import ReplayLauncher, collected, sweeps
 from perfmodel.predictor.bundle import Bundle
 from perfmodel.predictor.calibration.fit import calibrate, errors_of
 from perfmodel.predictor.features import FEATURES, features_of
@@ -74,13 +72,6 @@ class Search(NamedTuple):
 
     def needed(self, method: str) -> np.ndarray:
         return (self.shares[method] < NEAR_BEST).sum(axis=1) + 1
-
-
-def collected(
-    bundle: Bundle, pool: Pool, launcher: ReplayLauncher, goal: str, budget: int, seed: int
-) -> Iterator[Run]:
-    loop = Loop(Chooser(bundle, pool, goal, seed), launcher, InMemoryClaims(), budget)
-    return (step.run for step in loop.steps())
 
 
 def replay_accuracy(bundle: Bundle, runs: Sequence[Run], seeds: int) -> list[Accuracy]:

@@ -41,12 +41,11 @@ def accuracy(posterior: Posterior, targets: Targets) -> Array:
     learned = sum(
         _narrowing(each, targets.rows, weights) for each in (posterior.speed, posterior.memory)
     )
-    over, count = posterior.outcome_model.over, len(chance)
-    moved = over.covariance.with_rows(targets.rows) ** 2 @ (
-        targets.weights * over.slope[targets.rows] ** 2
+    edge = posterior.edge
+    moved = edge.covariance.with_rows(targets.rows) ** 2 @ (
+        targets.weights * edge.slope[targets.rows] ** 2
     )
-    edge = moved * over.information * posterior.outcome_model.works * posterior.oom_reported
-    return np.asarray(chance * learned + _EDGE_WORTH * edge[:count])
+    return np.asarray(chance * learned + _EDGE_WORTH * moved * edge.information * edge.reported)
 
 
 def fastest(posterior: Posterior, targets: Targets) -> Array:

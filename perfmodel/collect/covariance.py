@@ -27,14 +27,13 @@ class Covariance:
             return self._asked[1]
         return self._asked[1] - self._explained @ self._explained[targets].T
 
-    def condition_on(self, row: int, precision: float) -> Array:
-        """Take in a measurement of one job. Gives the covariance with that job, as it was."""
+    def condition_on(self, row: int, precision: float) -> None:
+        """Take in a measurement of one job."""
         column = self._function(np.array([row]))[:, 0]
         column = column - self._explained @ self._explained[row]
         explained = column * np.sqrt(max(precision, 0.0))
         self._explained = np.column_stack([self._explained, explained])
         self.variance = np.maximum(self.variance - explained**2, 0.0)
-        return np.asarray(column)
 
     def expect(self, row: int) -> None:
         """A run in flight: how much it will teach is known before its result is."""

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from perfmodel.collect.choose import Chooser, Pick
 from perfmodel.collect.claims import Claims, keys_of
-from perfmodel.launch.launcher import Launcher, Refused, failed_run
+from perfmodel.launch.launcher import Launcher, Refused
 from perfmodel.spec.errors import BadInput
 from perfmodel.spec.run import Run
 
@@ -51,7 +51,6 @@ class Loop:
         self._in_flight: dict[Future[Run], tuple[Pick, float]] = {}
         self._passed: set[str] = set()  # tried, refused, or claimed by another collector
         self._paces: list[float] = []  # how long runs took, over how long they should have
-        self._refused: list[Run] = []  # as failures, to steer clear of their like
         self._faults: list[str] = []
         self._worked = False
         self.spent = len(claims.own())
@@ -103,7 +102,7 @@ class Loop:
         return bool(self._in_flight)
 
     def _next(self) -> Pick | None:
-        runs = self._claims.runs() + self._refused
+        runs = self._claims.runs()
         self._chooser.learn(runs, [pick.key for pick, _ in self._in_flight.values()])
         had = set().union(*map(keys_of, runs))
         while self._left_s:
@@ -128,7 +127,6 @@ class Loop:
             run = future.result()
         except Refused as refusal:
             run = None
-            self._refused.append(failed_run(pick.job, "crash", str(refusal)))
             self._faults.append(str(refusal))
         self._claims.settle(pick.key, run)
         del self._in_flight[future]

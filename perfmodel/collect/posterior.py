@@ -1,12 +1,12 @@
-"""The posterior over a pool's jobs, given the runs so far: speed, memory and outcome."""
+"""The posterior over a pool's jobs, given the runs so far: speed, memory and the OOM edge."""
 
 from collections.abc import Sequence
 
 import numpy as np
 from msgspec import Struct
+from scipy.special import ndtri
 
 from perfmodel.collect.covariance import Covariance
-from perfmodel.collect.outcome_model import OutcomeModel
 from perfmodel.predictor.calibration.corrections import (
     PRIORS,
     Scope,
@@ -25,32 +25,42 @@ from perfmodel.predictor.table import Index, Mask, Table, rows_by
 from perfmodel.predictor.trees import Array
 from perfmodel.spec.run import Run
 
+_LEAST_CHANCE = 1e-9
+
 
 class QuantityPosterior(Struct, frozen=True):
     covariance: Covariance  # of its logarithm
     reported: float  # the chance that a run that ends well has a figure for it
 
 
+class EdgePosterior(Struct, frozen=True):
+    """The error in each job's margin, of which a run shows only whether it filled the GPU."""
+
+    covariance: Covariance
+    slope: Array  # of each job's risk, in that error
+    information: Array  # the precision that its outcome is expected to add
+    reported: float  # the chance that a run that dies says `oom`, which alone moves the edge
+
+
 class Posterior(Struct, frozen=True, kw_only=True):
-    """Of the jobs of one scope. `outcome_model` has rows for the scope's runs after theirs."""
+    """Of the jobs of one scope."""
 
     forecast: Forecast
     oom_probability: Array
     speed: QuantityPosterior
     memory: QuantityPosterior
-    outcome_model: OutcomeModel
-    oom_reported: float  # the chance that a run that dies says `oom`, which alone moves the edge
+    edge: EdgePosterior
 
     @property
     def chance(self) -> Array:
         """That each job's run ends well."""
-        return self.outcome_model.chance[: len(self.oom_probability)]
+        return 1 - self.oom_probability
 
     def expect(self, row: int) -> None:
         """Count on a run that is in flight."""
         self.speed.covariance.expect(row)
         self.memory.covariance.expect(row)
-        self.outcome_model.expect(row)
+        self.edge.covariance.condition_on(row, self.edge.information[row])
 
 
 def scopes_of(table: Table) -> dict[Scope, Index]:
@@ -66,13 +76,6 @@ def posterior_of(forecasts: Forecasts, runs: Sequence[Run]) -> Posterior:
     processes = calibration.processes.get(scope_of(table.jobs[0]), {})
     result = calibration.applied(forecasts)
     risk = oom_probability(bundle, result)
-    features, risks = table.features, risk
-    if runs:
-        past = calibration.applied(Forecasts(bundle, run_table.table))
-        features = np.vstack([features, run_table.table.features])
-        risks = np.concatenate([risk, oom_probability(bundle, past)])
-    outcome_model = OutcomeModel(features, risks)
-    outcome_model.learn(len(risk) + np.arange(len(run_table)), run_table.outcome)
     kind, learned = _kind(run_table), forecasts.by_habit.log_factors
     shares = memory_loadings(result.peaks.shares[:, kind], learned)
     terms = speed_loadings(result.terms, result.learned)
@@ -83,9 +86,21 @@ def posterior_of(forecasts: Forecasts, runs: Sequence[Run]) -> Posterior:
         oom_probability=risk,
         speed=QuantityPosterior(speed, _share(run_table.has_speed, run_table.outcome == OK)),
         memory=QuantityPosterior(memory, _share(run_table.has_memory, run_table.outcome == OK)),
-        outcome_model=outcome_model,
-        oom_reported=_share(run_table.outcome == OOM, np.isin(run_table.outcome, (OOM, FAILED))),
+        edge=_edge(processes, table, risk, run_table),
     )
+
+
+def _edge(
+    processes: dict[str, GaussianProcess], table: Table, risk: Array, run_table: RunTable
+) -> EdgePosterior:
+    """A probit link: the risk is the normal distribution function of the margin over its spread."""
+    ones = np.ones((len(risk), 1))
+    covariance = _covariance("edge", processes, table.stack, ones, np.zeros_like(ones))
+    risk = np.clip(risk, _LEAST_CHANCE, 1 - _LEAST_CHANCE)
+    variance = covariance.variance + covariance.noise
+    slope = np.exp(-(ndtri(risk) ** 2) / 2) / np.sqrt(2 * np.pi * variance)
+    reported = _share(run_table.outcome == OOM, np.isin(run_table.outcome, (OOM, FAILED)))
+    return EdgePosterior(covariance, slope, slope**2 / (risk * (1 - risk)), reported)
 
 
 def _disagreement(result: Forecast, quantity: int) -> Array:

@@ -1,7 +1,7 @@
 """A table of real runs standing in for the cluster."""
 
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from msgspec.structs import replace
@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from perfmodel.collect.choose import Chooser
 from perfmodel.collect.claims import InMemoryClaims
 from perfmodel.collect.loop import Loop
-from perfmodel.collect.pool import key_of, pool_of
+from perfmodel.collect.pool import Pool, key_of, pool_of
 from perfmodel.launch.launcher import Refused
 from perfmodel.layouts.space import MICRO, RECOMPUTE, ZERO, Change
 from perfmodel.predictor.bundle import Bundle
@@ -54,11 +54,19 @@ class ReplayLauncher:
         """Nothing is ever in flight."""
 
 
+def collected(
+    bundle: Bundle, pool: Pool, launcher: ReplayLauncher, goal: str, budget: int, seed: int
+) -> Iterator[Run]:
+    """The runs that `collect --replay` chooses from a table, in order."""
+    loop = Loop(Chooser(bundle, pool, goal, seed), launcher, InMemoryClaims(), budget)
+    return (step.run for step in loop.steps())
+
+
 def replayed(bundle: Bundle, runs: Sequence[Run], budget: int, seed: int) -> list[Run]:
-    """The runs that `collect --replay` chooses from a table, for accuracy."""
+    """For accuracy, from the whole table."""
     launcher = ReplayLauncher(runs, seed)
-    chooser = Chooser(bundle, pool_of([run.job for run in launcher.runs]), "accuracy", seed)
-    return [step.run for step in Loop(chooser, launcher, InMemoryClaims(), budget).steps()]
+    pool = pool_of([run.job for run in launcher.runs])
+    return list(collected(bundle, pool, launcher, "accuracy", budget, seed))
 
 
 def sweeps(runs: Sequence[Run], any_batch: bool = False) -> list[list[Run]]:
