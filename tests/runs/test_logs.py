@@ -2,7 +2,7 @@
 
 import pytest
 
-from perfmodel.runs.logs import read_log
+from perfmodel.runs.logs import read_log, steps_in
 from perfmodel.spec.errors import BadInput
 from perfmodel.spec.resolve import resolve
 from perfmodel.spec.run import GIB, memory_bytes, memory_labels
@@ -43,6 +43,19 @@ def titan(step, gib, rate, name="step"):
         f"\x1b[32mloss:  7.12345  \x1b[38;2;180;60;0mgrad_norm:  1.2345  \x1b[36mmemory: "
         f"{gib:5.2f}GiB(50.00%)  \x1b[34mtps: {rate:,}  \x1b[36mtflops: 300.12\x1b[39m\n"
     )
+
+
+def nanotron(step, ms, mib=2048):
+    start = "08/31/2024 14:37:31 [INFO|DP=0|PP=0|TP=0]: "
+    return (
+        f"{start} Memory usage: 64.15MiB. Peak allocated {mib:.2f}MiB. Peak reserved: 4096.00MiB\n"
+        f"{start}iteration: {step} / 15 | consumed_tokens: 1.02K | elapsed_time_per_iteration_ms: "
+        f"{ms} | tokens_per_sec: 109 | tokens_per_sec_per_gpu: 109 | global_batch_size: 8 | lr: 1\n"
+    )
+
+
+def bar(*ticks):
+    return "".join(f"{n:3}%|█   | {n}/100 [{clock}<02:00,  2.0s/it]\r" for n, clock in ticks)
 
 
 def gib(run):
@@ -92,6 +105,28 @@ def test_torchtitan_rates_are_per_gpu_and_validation_is_left_out(read):
     assert (gib(run), run.measured.rank) == ({"reserved": 40}, "first")
 
 
+def test_nanotron_gives_rounded_times_and_the_first_ranks_peaks(read):
+    log = nanotron(1, "4.71K") + nanotron(2, "1.02K", 3072) + nanotron(3, "980")
+    run, _ = read(log, framework="nanotron", parallel__pp=2)
+    assert run.measured.step_time_s == pytest.approx(1)
+    assert (gib(run), run.measured.rank) == ({"allocated": 3, "reserved": 4}, "first")
+
+
+@pytest.mark.parametrize(
+    ("text", "steps"),
+    [
+        ("Loading the model", 0),
+        (megatron([900, 500]) * 2 + " iteration 3/ 100 | consumed", 2),
+        (titan(1, 30, 400) + titan(10, 40, 6000) + titan(10, 70, 900, "validate step"), 2),
+        (nanotron(1, "4.71K") + nanotron(2, "11.8") + nanotron(3, "11.8"), 3),
+        (bar((0, "00:00"), (1, "00:10"), (2, "00:20"), (3, "00:30")) + "{'loss': 2.0}", 3),
+        (bar((1, "00:00"), (2, "00:01")) + "{'loss': 2.0}", 0),  # too short for whole seconds
+    ],
+)
+def test_steps_that_can_be_timed_are_counted_once(text, steps):
+    assert steps_in(text) == steps
+
+
 def test_an_oom_counts_only_if_training_did_not_go_on(read):
     assert read(OOM)[0].measured.outcome == "oom"
     assert read(megatron([900, 500]) + OOM)[0].measured.outcome == "oom"
@@ -123,8 +158,7 @@ def test_the_trainers_table_gives_the_peak_and_the_time_without_evaluation(read)
 
 
 def test_an_unfinished_trainer_run_is_timed_by_its_progress_bar(read):
-    bars = [(0, "00:00"), (1, "00:30"), (21, "01:10")]
-    log = "".join(f"{n:3}%|█   | {n}/100 [{clock}<02:00,  2.0s/it]\r" for n, clock in bars)
+    log = bar((0, "00:00"), (1, "00:30"), (21, "01:10"))
     assert read(log + "{'loss': 2.0, 'epoch': 0.1}\n")[0].measured.step_time_s == 2
 
 

@@ -8,19 +8,19 @@ from typing import Any
 from perfmodel.readers.merge import GLOBAL
 from perfmodel.runs.exchange import as_it_ran, unstated
 from perfmodel.runs.identity import digest
-from perfmodel.runs.logs import megatron, torchtitan, trainer
+from perfmodel.runs.logs import megatron, nanotron, torchtitan, trainer
 from perfmodel.runs.logs.reading import Reading
 from perfmodel.runs.measured import in_plain_terms, measured_from
 from perfmodel.spec.errors import BadInput
 from perfmodel.spec.fields import value_of
-from perfmodel.spec.files import as_text, opened
+from perfmodel.spec.files import as_text, opened, with_plain_line_ends
 from perfmodel.spec.job import Job, tokens_per_step
 from perfmodel.spec.revision import revise
 from perfmodel.spec.run import Label, Run
 
 MAX_BYTES = 256 << 20
 
-_READERS = (megatron.read, torchtitan.read, trainer.read)
+_READERS = (megatron.read, nanotron.read, torchtitan.read, trainer.read)
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _OOM = re.compile(r"(?:CUDA|HIP)(?: error:)? out of memory|torch\.(?:cuda\.)?OutOfMemoryError")
 _CRASH = re.compile(r"Traceback \(most recent call last\)|ChildFailedError")
@@ -40,7 +40,7 @@ def read_log(
     text = _text_of(path)
     warnings: list[str] = []
     try:
-        reading = next(filter(None, (read(text) for read in _READERS)), None)
+        reading = _reading(text)
         job = _agreed(job, reading, given, warnings) if reading else job
         figures = _figures(text, reading, job, warnings)
         measured = measured_from(figures, {})
@@ -65,6 +65,16 @@ def read_log(
     return run, warnings
 
 
+def steps_in(text: str) -> int:
+    """How many optimizer steps the text, which may end anywhere, has timed so far."""
+    reading = _reading(_plain(with_plain_line_ends(text)))
+    return reading.steps if reading else 0
+
+
+def _reading(text: str) -> Reading | None:
+    return next(filter(None, (read(text) for read in _READERS)), None)
+
+
 def _text_of(path: Path) -> str:
     """Logs hold colours, backspaces and the torn lines of several ranks, so little is refused."""
     with opened(path) as raw, as_text(raw, errors="replace") as stream:
@@ -73,6 +83,10 @@ def _text_of(path: Path) -> str:
         raise BadInput(
             f"{path}: the log is over the limit of {MAX_BYTES >> 20} MiB. Its start is enough."
         )
+    return _plain(text)
+
+
+def _plain(text: str) -> str:
     return _COLOUR.sub("", text.replace("\N{NO-BREAK SPACE}", " ")).strip() + "\n"
 
 
@@ -113,7 +127,7 @@ def _figures(text: str, reading: Reading | None, job: Job, warnings: list[str]) 
     if reading is None:
         raise ValueError(
             "no training step and no error is in this log. Give the output of Megatron-LM, "
-            "torchtitan or the Hugging Face Trainer, from the rank that prints the steps"
+            "nanotron, torchtitan or the Hugging Face Trainer, from the rank that prints the steps"
         )
     if not figures:
         raise ValueError("the log ends before a step after warm-up was timed. Give a longer one")

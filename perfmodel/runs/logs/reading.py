@@ -6,16 +6,19 @@ from statistics import median
 from msgspec import Struct, field
 
 NUMBER = r"\d[\d,]*(?:\.\d+)?(?:[eE][+-]?\d+)?"
+MIB_IN_GIB = 1024
 
 
 class Reading(Struct, kw_only=True):
     framework: str
     end: int = 0  # where in the log the last sign of progress stands
+    steps: int = 0  # those that have a line which can be timed
     step_time_s: float | None = None
     tokens_per_s_per_gpu: float | None = None
     tokens_per_step: float | None = (
         None  # those really seen, where they may be fewer than the job's
     )
+    labels_per_s_per_gpu: float | None = None  # tokens with a loss: no prompt and no padding
     samples_per_step: tuple[float, float] | None = None  # least and most, from rounded rates
     samples_per_s: float | None = None
     memory_gib: dict[str, float] = field(default_factory=dict)  # by kind

@@ -20,10 +20,12 @@ def read(text: str) -> Reading | None:
     lines = list(_STEP.finditer(text))
     if not lines:
         return None
+    rates = {int(line["step"]): number(line["rate"]) for line in lines}
     return Reading(
         framework="torchtitan",
         end=lines[-1].end(),
-        tokens_per_s_per_gpu=steady({int(line["step"]): number(line["rate"]) for line in lines}),
+        steps=len(rates),
+        tokens_per_s_per_gpu=steady(rates),
         memory_gib={"reserved": max(number(line["memory"]) for line in lines)},
         ranks=set(map(int, _RANK.findall(text))),
         stated=stated_in(text, _STATED),

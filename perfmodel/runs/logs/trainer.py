@@ -1,11 +1,12 @@
 """The Hugging Face Trainer's console log, trainer_state.json or train_results.json.
 
-The figures are those of `speed_metrics` and `TrainerMemoryTracker` in its trainer_utils.py.
+The figures are those of `speed_metrics` and `TrainerMemoryTracker` in its trainer_utils.py, and
+those that axolotl adds in `AxolotlTrainer.log`.
 """
 
 import re
 
-from perfmodel.runs.logs.reading import NUMBER, Reading, number, stated_in
+from perfmodel.runs.logs.reading import NUMBER, Reading, number, stated_in, steady
 from perfmodel.spec.run import GIB
 
 _ROUNDING = 0.0005  # rates are rounded to three decimals, and printed with four digits
@@ -17,6 +18,12 @@ _MEMORY_PARTS = (
     *("before_init_mem_gpu", "init_mem_gpu_alloc_delta"),
     *("train_mem_gpu_alloc_delta", "train_mem_gpu_peaked_delta"),
 )
+# axolotl's keys, as it spells them now and as it did.
+_AXOLOTL_MEMORY = {
+    "allocated": r"memory/max_(?:mem_)?allocated ?\((?i:gib)\)",
+    "reserved": r"memory/device_(?:mem_)?reserved ?\((?i:gib)\)",
+}
+_AXOLOTL_RATE = "(?:tokens/train_per_sec_per_gpu|tokens_per_second_per_gpu)"
 # The training loop's progress bar is the first that has no description.
 _BAR = re.compile(r"^ *\d+%\|[^|\n]*\| *(\d{1,12})/(\d+) \[([\d:]{4,12})<", re.MULTILINE)
 _LOSS = re.compile(r"""['"]loss['"]: """)
@@ -33,10 +40,14 @@ def read(text: str) -> Reading | None:
         end=max(match.end() for match in progress),
         stated=stated_in(text, _STATED),
     )
+    ticks = _ticks(text)
     if summary:
         _read_summary(text, reading)
     else:
-        reading.step_time_s = _seconds_by_the_bar(text)
+        reading.step_time_s = _seconds_by_the_bar(ticks)
+    _read_axolotl(text, reading)
+    if reading.step_time_s:
+        reading.steps = len(ticks) or len(_LOSS.findall(text))
     parts = [_values(text, key)[-1:] for key in _MEMORY_PARTS]
     if all(parts):
         reading.memory_gib = {"allocated": sum(part[0] for part in parts) / GIB}
@@ -60,9 +71,19 @@ def _read_summary(text: str, reading: Reading) -> None:
     if steps and samples:
         least = (samples - _slack(samples)) / (steps + _slack(steps))
         reading.samples_per_step = (least, (samples + _slack(samples)) / (steps - _slack(steps)))
-    tokens = last("num_input_tokens_seen") or last("num_tokens")  # the second is TRL's
+    # The Trainer's, TRL's and axolotl's count.
+    tokens = last("num_input_tokens_seen") or last("num_tokens") or last("tokens/total")
     if tokens and runtime and steps:
         reading.tokens_per_step = tokens / (last("global_step") or runtime * steps)
+
+
+def _read_axolotl(text: str, reading: Reading) -> None:
+    """Each peak is that since the line before."""
+    for kind, key in _AXOLOTL_MEMORY.items():
+        if sizes := _values(text, key):
+            reading.memory_gib[kind] = max(sizes)
+    if rates := _values(text, _AXOLOTL_RATE):
+        reading.labels_per_s_per_gpu = steady(dict(enumerate(rates))) or rates[0]
 
 
 def _slack(rate: float) -> float:
@@ -84,11 +105,19 @@ def _seconds(clock: str) -> float:
     return float(sum(number(part or "0") * 60**place for place, part in enumerate(parts)))
 
 
-def _seconds_by_the_bar(text: str) -> float | None:
+def _ticks(text: str) -> dict[int, float]:
+    """The seconds after which the bar first showed each step."""
     bars = _BAR.findall(text)
-    ticks = [(int(done), _seconds(clock)) for done, total, clock in bars if total == bars[0][1]]
-    ticks = [tick for tick in ticks if tick[0]]
-    if len(ticks) < 2:
+    return {
+        int(done): _seconds(clock)
+        for done, total, clock in reversed(bars)
+        if total == bars[0][1] and int(done)
+    }
+
+
+def _seconds_by_the_bar(ticks: dict[int, float]) -> float | None:
+    if not ticks:
         return None
-    steps, seconds = ticks[-1][0] - ticks[0][0], ticks[-1][1] - ticks[0][1]
+    first, last = min(ticks), max(ticks)
+    steps, seconds = last - first, ticks[last] - ticks[first]
     return seconds / steps if steps > 0 and seconds >= _SHORTEST_BAR_S else None
