@@ -17,6 +17,10 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(_SORTED.encode(parts)).hexdigest()
 
 
+def run_key(run: Run) -> str:
+    return digest(run.id, run.job, run.measured)
+
+
 def with_ids(runs: Iterable[Run]) -> list[Run]:
     """The runs of one file, each that lacks an id given one that follows from its content.
 
