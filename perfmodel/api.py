@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from perfmodel.predictor.predictor import default_predictor
 from perfmodel.predictor.questions import answer_with, unless_guessed
 from perfmodel.readers.model_choice import is_path
-from perfmodel.readers.read import read
+from perfmodel.readers.read import load_all, read
 from perfmodel.spec.answer import Answer
 from perfmodel.spec.draft import Draft, Guess, Resolved
 from perfmodel.spec.errors import InvalidJob, shown
@@ -20,6 +20,7 @@ from perfmodel.spec.fields import flatten
 from perfmodel.spec.gpus import cards_meant, find_gpu
 from perfmodel.spec.job import Job
 from perfmodel.spec.resolve import resolve_draft, resolve_fields
+from perfmodel.spec.site import GPU, Site, read_site
 
 if TYPE_CHECKING:
     from perfmodel.planning.plan import Planner
@@ -124,12 +125,12 @@ def answer_batch(
     sources: Sequence[Source | InvalidJob], overrides: Mapping[str, object] | None = None
 ) -> list[Answer | InvalidJob]:
     """For each source its answer, or what is wrong with it."""
-    predictor = default_predictor()
+    predictor, site = default_predictor(), read_site()
     items: list[Resolved | Answer | InvalidJob] = []
     for source in sources:
         if isinstance(source, InvalidJob):
             items.append(source)
-        elif not overrides and (plain := _plain(source)):
+        elif not overrides and (plain := _plain(source, site)):
             items.append(plain)
         else:
             try:
@@ -181,9 +182,27 @@ def guesses_in(draft: Draft) -> list[Guess]:
     return [Guess(caveat, {"hardware.memory_gib": largest}), *draft.guesses]
 
 
-def read_draft(sources: Sequence[Source], overrides: Mapping[str, object]) -> Draft:
-    """What the sources say. Where they name no GPU, this machine's are used."""
-    plain = [source.to_dict() if isinstance(source, Job) else source for source in sources]
+def read_draft(
+    sources: Sequence[Source], overrides: Mapping[str, object], site_gpu: bool = True
+) -> Draft:
+    """What the sources say, over the site's defaults. A Job is whole, and takes none of those.
+
+    Where they name no GPU, this machine's are used, or else, with `site_gpu`, the site's.
+    """
+    given = (source.to_dict() if isinstance(source, Job) else source for source in sources)
+    plain = [part for source in given for part in load_all(source)]  # a pipe is read only once
+    site = Site() if any(isinstance(source, Job) for source in sources) else read_site()
+    draft = _on_this_machine(plain, overrides)
+    if GPU not in draft.fields and GPU in site.fields:
+        if not site_gpu:
+            return draft
+        draft = read(plain, {GPU: site.fields[GPU], **overrides})  # some defaults follow the GPU
+        del draft.fields[GPU], draft.origins[GPU]
+    site.fill(draft)
+    return draft
+
+
+def _on_this_machine(plain: Sequence[Any], overrides: Mapping[str, object]) -> Draft:
     draft = read(plain, overrides)
     if "hardware.gpu" in draft.fields or not any(key.startswith("model.") for key in draft.fields):
         return draft
@@ -221,14 +240,19 @@ def _nodes(draft: Draft) -> int:
     return nodes if isinstance(nodes, int) and nodes > 0 else 1
 
 
-def _plain(source: Source) -> Resolved | None:
+def _plain(source: Source, site: Site) -> Resolved | None:
     """The short way for a whole, valid job in the job file's own form."""
     if isinstance(source, Job):
         return Resolved(source) if _adds_up(source) else None
     if isinstance(source, dict) and "hardware" in source:
         try:
             fields = flatten(source)
-            return None if is_path(fields.get("model.name")) else resolve_fields(fields)
+            if GPU not in fields or is_path(fields.get("model.name")):
+                return None
+            if site == Site():
+                return resolve_fields(fields)
+            site.fill(draft := Draft(fields=fields))
+            return resolve_draft(draft)
         except InvalidJob:
             pass  # the readers know more forms, and word the error
     return None

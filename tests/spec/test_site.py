@@ -1,0 +1,100 @@
+import json
+import os
+
+import pytest
+
+import perfmodel
+from tests.stand_ins import H100, nvidia_driver
+
+JOB = {"model": "gpt2", "training": {"seq_len": 512}}
+SITE = """\
+version: 1
+hardware: {gpu: L4, cluster: north, network_gbps: 25, interconnect: pcie, host_memory_gib: 40}
+"""
+TOO_LARGE = ("--model", "llama-3.1-8b", "--set", "training.seq_len=512")
+
+
+@pytest.fixture(autouse=True)
+def site(home):
+    home.mkdir()
+    (home / "site.yaml").write_text(SITE)
+    return home / "site.yaml"
+
+
+def hardware(answer):
+    return {key: value for key, value in answer.job.to_dict()["hardware"].items() if key != "nodes"}
+
+
+def test_the_defaults_fill_what_is_left_out_and_are_named():
+    answer = perfmodel.predict(JOB, overrides={"hardware.network_gbps": 400})
+    assert hardware(answer) == {
+        **{"gpu": "L4", "gpus": 1, "cluster": "north", "network_gbps": 400},
+        **{"interconnect": "pcie", "host_memory_gib": 40},
+    }
+    assert "hardware.gpu: L4 (from site.yaml)" in answer.assumptions
+    assert not [line for line in answer.assumptions if "network" in line]
+    assert perfmodel.plan(JOB, top=1).candidates[0].job.hardware.cluster == "north"
+
+
+def test_another_gpu_takes_only_the_name_and_the_network():
+    job = JOB | {"hardware": {"gpu": "H100"}}
+    for answer in (perfmodel.predict(job), *perfmodel.predict_many([job])):
+        assert hardware(answer) == {
+            "gpu": "H100",
+            "gpus": 1,
+            "cluster": "north",
+            "network_gbps": 25,
+        }
+
+
+def test_the_gpu_that_is_there_wins(monkeypatch):
+    nvidia_driver(monkeypatch, [(H100, 0, 81000)])
+    found = perfmodel.predict(JOB).job.hardware
+    assert (found.gpu[:4], found.cluster, found.interconnect) == ("H100", "north", None)
+
+
+def test_a_job_in_a_pipe_is_read_once():
+    reading, writing = os.pipe()
+    os.write(writing, json.dumps(JOB).encode())
+    os.close(writing)
+    assert perfmodel.predict(f"/dev/fd/{reading}").job.hardware.gpu == "L4"
+    os.close(reading)
+
+
+def test_a_whole_job_is_left_as_it_is(site):
+    site.unlink()
+    job = perfmodel.predict(JOB, gpu="L4").job
+    site.write_text(SITE)
+    assert perfmodel.predict(job).job == perfmodel.predict_many([job])[0].job == job
+
+
+def test_a_default_gpu_stops_no_job(main):
+    assert json.loads(main("predict", *TOO_LARGE, "--json").stdout)["verdict"] == "oom"
+    done = main("check", *TOO_LARGE)
+    assert (done.returncode, "site's default" in done.stdout + done.stderr) == (0, True)
+    assert main("check", *TOO_LARGE, "--gpu", "L4").returncode == 1
+
+
+def test_a_default_of_ram_stops_no_job(main):
+    job = (*TOO_LARGE, "--gpu", "L4", "--set", "training.offload=optimizer,params")
+    job += ("--set", "training.recompute=full")
+    assert main("check", *job).returncode == 0
+    assert main("check", *job, "--set", "hardware.host_memory_gib=40").returncode == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "told"),
+    [
+        ("version: 2\ncluster: north", "Upgrade perfmodel"),
+        ("hardware: {gpus: 8}", "'hardware.gpus' is no site default"),
+        ("network_gbps: fast", "hardware.network_gbps is 'fast'"),
+        ("gpu: Z9000", "Z9000"),
+        ("hardware: {gpu: [", "line"),
+    ],
+)
+def test_a_faulty_file_is_named_and_stops_no_one(site, text, told):
+    site.write_text(text)
+    answer = perfmodel.predict(JOB, gpu="T4")
+    (warning,) = answer.warnings
+    assert (str(site) in warning, told in warning) == (True, True), warning
+    assert hardware(answer) == {"gpu": "T4", "gpus": 1}
