@@ -38,7 +38,7 @@ def command(
     """Adapt the model to your stored runs. Later predictions use the result.
 
     Each GPU, cluster and framework is calibrated apart, and only where that lowers the error on
-    runs that were left out of the fit.
+    runs that were left out of the fit. A cluster without runs uses those that name no cluster.
 
     Example: perfmodel calibrate --export team.json
     """

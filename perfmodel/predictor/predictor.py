@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from perfmodel.predictor import bundle as bundles
 from perfmodel.predictor.advice import with_dependencies
 from perfmodel.predictor.bundle import Bundle
@@ -46,7 +48,13 @@ class Predictor:
         jobs, calibration = [item.job for item in resolved], self.calibration
         result = with_unmodelled(self.forecast(tabulate(jobs)), resolved)
         names = [calibration.name_for(job) if calibration else None for job in jobs]
+        if calibration:
+            resolved = [_warned(item, calibration.warning_for(item.job)) for item in resolved]
         return summarise(resolved, result, self.bundle, names, self.notices), result
+
+
+def _warned(item: Resolved, warning: str | None) -> Resolved:
+    return replace(item, warnings=(warning, *item.warnings)) if warning else item
 
 
 def default_bundle() -> Bundle:

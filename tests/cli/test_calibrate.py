@@ -44,7 +44,7 @@ def error(runs):
 
 def test_it_fixes_its_own_cluster_spoils_no_other_and_can_be_undone(cli, slow):
     job = slow[1].job
-    changes = [{"hardware.cluster": None}, {"hardware.gpu": "L4"}, {"framework": "megatron"}]
+    changes = [{"hardware.gpu": "L4"}, {"framework": "megatron"}]
     others = [revise(job, change) for change in changes]
     before, others_before = error(slow[1::2]), predict_many(others)
     store.add(slow[::2])

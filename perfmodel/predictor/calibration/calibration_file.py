@@ -10,10 +10,15 @@ import msgspec
 from msgspec import Raw, Struct
 
 from perfmodel.predictor.bundle import Bundle
-from perfmodel.predictor.calibration.corrections import Calibration, ScopeCalibration
+from perfmodel.predictor.calibration.corrections import (
+    Calibration,
+    Scope,
+    ScopeCalibration,
+    scope_of,
+)
 from perfmodel.spec.errors import BadInput
 from perfmodel.spec.files import read_text
-from perfmodel.spec.home import home, unwritable, write_whole
+from perfmodel.spec.home import home, read_at_home, unwritable, write_whole
 from perfmodel.spec.run import DATE, Run, date_of
 
 CALIBRATION_VERSION = 2  # the first had no open choices, and is fitted again from its runs
@@ -27,6 +32,7 @@ class _Stored(Struct, frozen=True, kw_only=True):
     digest: str = ""  # of `locals`: LightGBM may crash on damaged trees
     locals: Raw = Raw(b"[]")  # decoded only for the bundle that they were fitted to
     runs: Raw = Raw(b"[]")  # and these only for another
+    scopes: list[Scope] = []  # of the runs
 
 
 def own_path() -> Path:
@@ -54,6 +60,7 @@ def encode(calibration: Calibration, bundle: Bundle, runs: Sequence[Run]) -> byt
         digest=hashlib.sha256(fitted).hexdigest(),
         locals=Raw(fitted),
         runs=Raw(msgspec.json.encode(bare)),
+        scopes=list(dict.fromkeys(scope_of(run.job) for run in runs)),
     )
     return msgspec.json.encode(stored) + b"\n"
 
@@ -63,8 +70,8 @@ def install(content: bytes) -> None:
     with _changing() as path:
         old = path.read_bytes() if path.is_file() else b""
         if old != content:
-            write_whole(_previous(), old)
-            write_whole(path, content)
+            write_whole(_previous(), old, shared=True)
+            write_whole(path, content, shared=True)
 
 
 def undo() -> bool:
@@ -109,7 +116,9 @@ def _previous() -> Path:
 
 
 def _read(path: Path, bundle: Bundle) -> tuple[Calibration, list[str]]:
-    text = read_text(path, _LARGEST_FILE)
+    text = (
+        read_at_home(path, _LARGEST_FILE) if path == own_path() else read_text(path, _LARGEST_FILE)
+    )
     try:
         stored = msgspec.json.decode(text, type=_Stored)
         if not 0 < stored.calibration_version <= CALIBRATION_VERSION:
@@ -121,7 +130,7 @@ def _read(path: Path, bundle: Bundle) -> tuple[Calibration, list[str]]:
             locals_ = msgspec.json.decode(stored.locals, type=list[ScopeCalibration])
             if stored.digest != hashlib.sha256(msgspec.json.encode(locals_)).hexdigest():
                 raise ValueError("it has changed since it was saved")
-            calibration = Calibration(locals_)
+            calibration = Calibration(locals_, stored.scopes)
             calibration.check()
             return calibration, []
         runs = msgspec.json.decode(stored.runs, type=list[Run])
@@ -134,7 +143,8 @@ def _read(path: Path, bundle: Bundle) -> tuple[Calibration, list[str]]:
         ) from None
     from perfmodel.predictor.calibration.fit import calibrate
 
-    return calibrate(bundle, runs)[0], [
+    refitted = calibrate(bundle, runs)[0].locals.values()
+    return Calibration(list(refitted), (scope_of(run.job) for run in runs)), [
         f"{path} is stale: it was made for another version of the model, and was refitted for "
         "this answer. Run `perfmodel calibrate` again to save that time."
     ]

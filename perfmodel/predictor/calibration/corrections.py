@@ -1,7 +1,7 @@
 """Corrections learned from a user's runs, each for one GPU, cluster and framework."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 import msgspec
@@ -19,6 +19,7 @@ from perfmodel.predictor.open_choices import OPEN_CHOICES
 from perfmodel.predictor.peaks import ALLOCATED, FACTORS, KINDS, factor_rows
 from perfmodel.predictor.table import Index, Mask, distinct_rows, rows_by
 from perfmodel.predictor.trees import Array, Trees
+from perfmodel.spec.errors import either, shown
 from perfmodel.spec.job import Job
 
 Scope = tuple[str, str | None, str]
@@ -105,8 +106,11 @@ def flips_of(local: ScopeCalibration) -> Mask:
 
 
 class Calibration:
-    def __init__(self, locals_: Sequence[ScopeCalibration]) -> None:
+    """`measured` are the scopes that had runs, whether or not those led to a correction."""
+
+    def __init__(self, locals_: Sequence[ScopeCalibration], measured: Iterable[Scope] = ()) -> None:
         self.locals = {local.scope: local for local in locals_}
+        self._measured = {*self.locals, *measured}
         self.processes = {
             local.scope: {
                 name: GaussianProcess(PRIORS[name], fit) for name, fit in local.fits.items()
@@ -136,15 +140,52 @@ class Calibration:
                     raise ValueError(f"its {name} correction is cut short")
 
     def name_for(self, job: Job) -> str | None:
-        return self.id if scope_of(job) in self.locals else None
+        return self.id if self._nearest(scope_of(job)) in self.locals else None
+
+    def warning_for(self, job: Job) -> str | None:
+        """Where the job's cluster has no runs, and others of its GPU and framework have."""
+        scope = gpu, cluster, framework = scope_of(job)
+        if scope in self._measured:
+            return None
+        others = [other for other in self._beside(scope) if other in self.locals]
+        if not others:
+            return None
+        lack = f"The job names {_cluster_name(cluster)}"
+        if cluster:
+            lack += f", which has no calibrated runs of {framework} on {gpu}"
+        if (nearest := self._nearest(scope)) in others:
+            return (
+                f"{lack}, so the calibration of the runs that name {_cluster_name(nearest[1])} is "
+                "used, with intervals no narrower than without it."
+            )
+        names = either(shown(other[1]) if other[1] else "nothing" for other in others)
+        return f"{lack}, so no calibration is used. For one, set hardware.cluster to {names}."
+
+    def _beside(self, scope: Scope) -> list[Scope]:
+        """The measured scopes that differ from this one in their cluster alone."""
+        return sorted((other for other in self._measured if other[::2] == scope[::2]), key=str)
+
+    def _nearest(self, scope: Scope) -> Scope:
+        """Runs or a job without a name may be of any cluster. Two names are two clusters."""
+        if scope in self._measured:
+            return scope
+        others, name = self._beside(scope), (scope[1] or "").casefold()
+        if name:
+            same = [other for other in others if (other[1] or "").casefold() == name]
+            others = same or [other for other in others if other[1] is None]
+        return others[0] if len(others) == 1 else scope
 
     def applied(self, forecasts: Forecasts, values_only: bool = False) -> Forecast:
         """The forecast with the rows corrected that are in one of its scopes. `values_only` leaves
         its uncertainty and its edge as they were, which saves most of the time."""
         scopes = rows_by(map(scope_of, forecasts.table.jobs))
-        members = {scope: rows for scope, rows in scopes.items() if scope in self.locals}
+        members = [
+            (nearest, rows, nearest == scope)
+            for scope, rows in scopes.items()
+            if (nearest := self._nearest(scope)) in self.locals
+        ]
         flipped = np.zeros_like(forecasts.table.cases.flipped)
-        for scope, rows in members.items():
+        for scope, rows, _ in members:
             flipped[rows] = flips_of(self.locals[scope])
         first = forecasts.with_flips(flipped)
         if not members:
@@ -152,8 +193,8 @@ class Calibration:
         copies = {name: getattr(first, name).copy() for name in _CORRECTED}
         result = msgspec.structs.replace(first, **copies)
         log_factors, moves = np.zeros_like(result.log_factors), np.zeros(len(result.table))
-        for scope, rows in members.items():
-            correction = _Correction(self, scope, result, rows)
+        for scope, rows, is_own in members:
+            correction = _Correction(self, scope, result, rows, is_own)
             correction.scale_time(forecasts.bundle)
             log_factors[rows] = correction.memory_factors()
             if not values_only:
@@ -165,7 +206,7 @@ class Calibration:
         result.scale_memory(log_factors)
         if values_only:
             return result
-        for scope, rows in members.items():
+        for scope, rows, _ in members:
             margin, bounds = result.margin[rows], self.locals[scope].bounds
             stack = result.table.stack[rows]
             result.margin[rows] = edge.bounded(bounds, stack, margin, margin + moves[rows])
@@ -173,9 +214,14 @@ class Calibration:
 
 
 class _Correction:
-    """One scope's calibration at work on its rows of a forecast, which it changes in place."""
+    """One scope's calibration at work on its rows of a forecast, which it changes in place.
 
-    def __init__(self, calibration: Calibration, scope: Scope, result: Forecast, rows: Index):
+    Rows that are not its own, but another cluster's, count as far from its runs.
+    """
+
+    def __init__(
+        self, calibration: Calibration, scope: Scope, result: Forecast, rows: Index, is_own: bool
+    ) -> None:
         self._local, self._processes = calibration.locals[scope], calibration.processes[scope]
         self._trees, self._result, self._rows = calibration.trees[scope], result, rows
         self._features, self._stack = result.table.features[rows], result.table.stack[rows]
@@ -183,8 +229,9 @@ class _Correction:
         self._distinct_stacks = self._stack[distinct], stack_of
         nearness = calibration.coverage[scope].nearness(self._features)
         self._share = np.clip(_FADES_BY - nearness.distances[:, :1], 0.0, 1.0)
-        self._covered = nearness.level < FAR
-        result.level[rows] = np.minimum(result.level[rows], nearness.level)
+        self._covered = (nearness.level < FAR) & is_own
+        if is_own:
+            result.level[rows] = np.minimum(result.level[rows], nearness.level)
 
     def reweigh(self) -> None:
         chances = self._result.chances[self._rows]
@@ -275,6 +322,10 @@ class _Correction:
             own = np.broadcast_to(self._local.noise[quantity], own.shape)
         wider = np.where(np.abs(own) > np.abs(before), own, before)
         return np.where(self._covered[:, None], own, wider)
+
+
+def _cluster_name(cluster: str | None) -> str:
+    return f"cluster {shown(cluster)}" if cluster else "no cluster"
 
 
 def _unlike(process: GaussianProcess, loadings: Array) -> Array:
