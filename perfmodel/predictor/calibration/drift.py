@@ -15,8 +15,8 @@ from perfmodel.predictor.trees import Array
 
 # In standard deviations. By chance, the best of n splits seldom gets this far past sqrt(2 ln n).
 _BEYOND_CHANCE, _SIGNIFICANT = 0.5, 3.7
-_FEWEST_RUNS = 5
-_LEAST_CHANGE = 0.04
+FEWEST_RUNS = 5
+LEAST_CHANGE = 0.04
 
 
 class Drift(Struct, frozen=True):
@@ -24,8 +24,11 @@ class Drift(Struct, frozen=True):
     change: float  # the log factor on what is measured
 
 
-def drifts_in(dates: Sequence[datetime | None], errors: Array) -> list[Drift]:
-    """Oldest first. `errors` come from a fit that knew no dates, and are NaN without a label."""
+def drifts_in(dates: Sequence[datetime | None], errors: Array, searches: int = 1) -> list[Drift]:
+    """Oldest first. `errors` come from a fit that knew no dates, and are NaN without a label.
+
+    Where this is one of several `searches`, chance gets further, and so must a drift.
+    """
     dated = sorted(
         (date, error)
         for date, error in zip(dates, errors.tolist(), strict=True)
@@ -33,7 +36,7 @@ def drifts_in(dates: Sequence[datetime | None], errors: Array) -> list[Drift]:
     )
     moments = np.array([date.timestamp() for date, _ in dated])
     values = np.array([error for _, error in dated])
-    starts = _starts(moments, values, np.arange(len(dated)))
+    starts = _starts(moments, values, np.arange(len(dated)), searches)
     if not starts:
         return []
     changes = np.diff([np.median(part) for part in np.split(values, starts)]).tolist()
@@ -46,19 +49,20 @@ def change_since(dates: Sequence[datetime | None], drifts: Sequence[Drift]) -> A
     return np.array(later, dtype=np.float64)
 
 
-def _starts(moments: Array, values: Array, rows: Index) -> list[int]:
+def _starts(moments: Array, values: Array, rows: Index, searches: int) -> list[int]:
     count = len(rows)
-    if count < 2 * _FEWEST_RUNS:
+    if count < 2 * FEWEST_RUNS:
         return []
     ordered = np.sort(values[rows])
     ranks = (ordered.searchsorted(values[rows]) + ordered.searchsorted(values[rows], "right")) / 2
     before = np.arange(1, count)
     spread = np.sqrt(before * (count - before) * (count + 1) / 12)
     scores = np.abs(np.cumsum(ranks - count / 2)[:-1]) / spread
-    scores *= (np.diff(moments[rows]) > 0) & (np.minimum(before, count - before) >= _FEWEST_RUNS)
+    scores *= (np.diff(moments[rows]) > 0) & (np.minimum(before, count - before) >= FEWEST_RUNS)
     earlier, later = np.split(rows, [scores.argmax() + 1])
     change = np.median(values[later]) - np.median(values[earlier])
     needed = min(np.sqrt(2 * np.log(count)) + _BEYOND_CHANCE, _SIGNIFICANT)
-    if scores.max() < needed or abs(change) < _LEAST_CHANGE:
+    if scores.max() < np.hypot(needed, np.sqrt(2 * np.log(searches))) or abs(change) < LEAST_CHANGE:
         return []
-    return [*_starts(moments, values, earlier), int(later[0]), *_starts(moments, values, later)]
+    first, last = (_starts(moments, values, part, searches) for part in (earlier, later))
+    return [*first, int(later[0]), *last]

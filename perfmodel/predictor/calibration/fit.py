@@ -28,7 +28,7 @@ from perfmodel.spec.job import Job
 from perfmodel.spec.run import Run, date_of
 
 _LEAVE_ONE_OUT_UP_TO = 20  # jobs; more are left out a fifth at a time
-_FOLDS = 5
+FOLDS = 5
 # Runs that were chosen to differ vouch badly for each other, so a correction that fails its test
 # gets another at half its size.
 _STRENGTHS = (1.0, 0.5)
@@ -117,7 +117,7 @@ def fit_unchecked(bundle: Bundle, run_table: RunTable) -> Calibration:
 def by_scope(runs: Sequence[Run]) -> dict[Scope, list[Run]]:
     """The runs that a calibration uses, in an order that owes nothing to the one given."""
     scopes: dict[Scope, list[Run]] = {}
-    for run in sorted(runs, key=_shuffled):
+    for run in sorted(runs, key=shuffled):
         if run.measured.outcome != "failed":
             scopes.setdefault(scope_of(run.job), []).append(run)
     return dict(sorted(scopes.items(), key=lambda item: str(item[0])))
@@ -132,7 +132,7 @@ def errors_of(
     return {name: _errors(name, values) for name, values in residuals.items()}
 
 
-def _shuffled(run: Run) -> tuple[int, bytes]:
+def shuffled(run: Run) -> tuple[int, bytes]:
     content = msgspec.json.encode([run.job, run.measured, date_of(run)])
     return zlib.crc32(content), content
 
@@ -193,7 +193,7 @@ def _tested(fitter: ScopeFitter) -> tuple[ScopeCalibration, dict[str, Change], d
                 break
         if name in QUANTITIES and known.sum() > PROCESS_RUNS:
             trees = tried(after(fitter.with_trees, name, kept))
-            is_better = _mean_error(name, trees) < _mean_error(name, kept)
+            is_better = mean_error(trees.residuals[name]) < mean_error(kept.residuals[name])
             if is_better and _error(name, trees.residuals) <= old:
                 kept, trial, is_kept = trees, trees, True
         local = kept.locals[0]
@@ -228,9 +228,9 @@ def _error(name: str, residuals: dict[str, Array]) -> float:
     return float(np.nanmean(errors) if name == "edge" else np.nanmedian(errors))
 
 
-def _mean_error(name: str, trial: _Trial) -> float:
+def mean_error(residuals: Array) -> float:
     """A median would not notice a tenth of the jobs put right."""
-    return float(np.nanmean(np.minimum(np.abs(trial.residuals[name]), _CLIPPED)))
+    return float(np.nanmean(np.minimum(np.abs(residuals), _CLIPPED)))
 
 
 def _subsets(run_table: RunTable) -> list[Mask]:
@@ -242,7 +242,7 @@ def _subsets(run_table: RunTable) -> list[Mask]:
     places: dict[Job, int] = {}
     folds = np.array([places.setdefault(run.job, len(places)) for run in run_table.runs])
     if len(places) > _LEAVE_ONE_OUT_UP_TO:
-        folds %= _FOLDS
+        folds %= FOLDS
     return [folds != fold for fold in np.unique(folds) if len(places) > 1]
 
 

@@ -1,0 +1,1 @@
+"""Stored runs beside their predictions: which were slow, and when things changed."""
