@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from perfmodel.cli import options
+from perfmodel.cli import options, runs_report
 from perfmodel.cli.job_arguments import overrides
 from perfmodel.cli.views.terminal import say, table, warn
 from perfmodel.runs.import_state import ImportState
@@ -106,6 +106,9 @@ def list_runs(as_json: options.Json = False) -> None:
         say(table(_COLUMNS, map(_cells, runs), right=(3, 4, 6)))
     else:
         print("No runs are stored. `runs import` and `collect` add some.", file=sys.stderr)
+
+
+app.command("report")(runs_report.command)
 
 
 @app.command("export")

@@ -58,9 +58,7 @@ def _row(run: Row) -> str:
     cells = [f"<td>{_text(text)}</td>" for text in (run.id, report_view.note(run))]
     for name in QUANTITIES:
         keys = *run.figures(name), run.errors.get(name)
-        pairs = zip(
-            keys, report_view.figure_cells(run, name), strict=True
-        )
+        pairs = zip(keys, report_view.figure_cells(run, name), strict=True)
         cells += [
             f'<td data-key="{key:.5g}">{text}</td>' if text else "<td></td>" for key, text in pairs
         ]
