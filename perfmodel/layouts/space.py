@@ -2,19 +2,18 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from perfmodel.readers.formats import JOB, LAUNCHERS, MODEL_CONFIG
-from perfmodel.readers.write_back import allowed_values, can_run, expressible
+from perfmodel.readers.write_back import allowed_values, companions, expressible, refusals
 from perfmodel.spec.draft import Draft
 from perfmodel.spec.errors import InvalidJob
 from perfmodel.spec.families import total_layers
 from perfmodel.spec.fields import value_of
 from perfmodel.spec.gpus import gpu_of
 from perfmodel.spec.job import Job
-from perfmodel.spec.layout import Mesh, engine_accepts, fills_pipeline, mesh_of
+from perfmodel.spec.layout import Mesh, fills_pipeline, mesh_of
 from perfmodel.spec.revision import revise
 
 Change = dict[str, Any]  # by dotted job field
@@ -64,9 +63,7 @@ class Space:
         if plain and job.parallel.dp == job.hardware.gpus and self.global_batch % self.gpus == 0:
             self._fields -= {"parallel.tp", "parallel.cp"}
         self._values = allowed_values(draft)
-        # Where the user's own job breaks a rule, they know their stack better than the rule does.
-        rules: list[Callable[[Job], bool]] = [partial(can_run, draft), engine_accepts]
-        self._rules = [rule for rule in rules if rule(job)]
+        self._waived = {*refusals(draft, job)}  # as in `can_run`, but found once
         self._always: Change = {}
         if self.gpus != job.hardware.gpus:
             self._always["hardware.gpus"] = self.gpus
@@ -83,7 +80,8 @@ class Space:
 
     def whole(self, change: Mapping[str, Any]) -> Change:
         """The change as `revise` takes it."""
-        return {**self._always, **change}
+        whole = {**self._always, **change}
+        return whole | companions(self.draft, self.job, whole)
 
     def variant(self, change: Mapping[str, Any]) -> Job | None:
         """The changed job, or None if it cannot run."""
@@ -95,7 +93,7 @@ class Space:
         known = engine == self.job.parallel.engine or engine in self._values.get(
             "parallel.engine", (engine,)
         )
-        runs = known and all(rule(job) for rule in self._rules)
+        runs = known and self._waived.issuperset(refusals(self.draft, job))
         return job if runs and (job == self.job or fills_pipeline(job)) else None
 
     def layouts(self) -> Iterator[tuple[Change, Job]]:

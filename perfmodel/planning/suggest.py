@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeVar
 from perfmodel.layouts.space import Change
 from perfmodel.planning.memory_savers import MemorySaver, memory_savers_of, note_on
 from perfmodel.planning.variants import Variant, VariantPredictor
+from perfmodel.readers.write_back import launch_note
 from perfmodel.spec.answer import Answer, Suggestion
 
 MOST = 3
@@ -37,7 +38,8 @@ class _Way(NamedTuple):
 
 def suggestions(variant_predictor: VariantPredictor) -> list[Suggestion]:
     """Up to three changes that fit at the same global batch, the least harmful first."""
-    savers = memory_savers_of(variant_predictor.space)
+    space = variant_predictor.space
+    savers = memory_savers_of(space)
 
     def harm(way: _Way) -> tuple[int, float]:
         used = [savers[place] for place in way.savers]
@@ -54,7 +56,9 @@ def suggestions(variant_predictor: VariantPredictor) -> list[Suggestion]:
         steps = {place for place in way.savers if savers[place].drastic}
         if len(found) < MOST and not any(other and other <= steps for other in taken):
             answer, change, keys = variant_predictor.as_change(way.variant)
-            note = note_on([savers[place] for place in sorted(way.savers)])
+            losses = note_on([savers[place] for place in sorted(way.savers)])
+            notes = (losses, launch_note(space.draft, space.job, answer.job))
+            note = " ".join(filter(None, notes)) or None
             found.append(Suggestion(change=change, answer=answer, own_keys=keys, note=note))
             taken.append(steps)
     return found

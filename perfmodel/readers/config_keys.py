@@ -1,7 +1,7 @@
 """A framework's config while it is read: which keys were used, and the fields made of them."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any, TypeVar
 
@@ -40,7 +40,12 @@ class Format(Struct, frozen=True, kw_only=True):
     harmless: str = ""  # patterns of the keys that change neither memory nor speed
     spellings: Mapping[str, Spelling] = field(default_factory=dict)
     choices: Mapping[str, tuple[object, ...]] = field(default_factory=dict)
-    runs: Callable[[Job, Draft], bool] | None = None  # for values that only some others allow
+    # What the framework would reject or ignore in a job, were it written into these files.
+    refusals: Callable[[Job, Draft], Iterable[str]] = lambda *_: ()
+    # The fields that must go along with a change to a job.
+    companions: Callable[[Job, Keys], Keys] = lambda *_: {}
+    # What the launch needs beside the keys, when the first job becomes the second.
+    launch_note: Callable[[Job, Job], str | None] = lambda *_: None
     # The format's spellings and choices when a config runs on another framework than its own.
     backends: Mapping[str, "Format"] = field(default_factory=dict)
 
@@ -182,6 +187,10 @@ class ConfigKeys:
             draft.fields[name] = value
             draft.origins[name] = Origin(self.home(key).name, self.spelling(key))
 
+    def remember(self, draft: Draft, keys: str) -> None:
+        """Keep the values of keys, joined by spaces, that a change must rewrite or agree with."""
+        draft.written |= {key: self.values.get(key) for key in keys.split()}
+
     def assume(self, name: str, value: object, text: str | None = None) -> None:
         """A field's value unless any file gives one. `text` is listed among the defaults used."""
         self.defaults[name] = (value, text)
@@ -289,6 +298,11 @@ def _patterns(harmless: str) -> list[tuple[str, str]]:
 
 def is_on(value: object) -> bool:
     return bool(value) and str(value).strip().lower() not in _OFF
+
+
+def beside(what: str, draft: Draft, keys: str) -> Iterator[str]:
+    """A refusal of `what` for each of these remembered keys that the file turns on."""
+    return (f"{what} beside {key}" for key in keys.split() if is_on(draft.written.get(key)))
 
 
 def _printable(key: str) -> str:

@@ -1,6 +1,6 @@
 """A change to a job, written in the keys of the user's own file."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from perfmodel.readers.config_keys import Format, Keys
@@ -11,6 +11,8 @@ from perfmodel.spec.draft import Draft, Origin
 from perfmodel.spec.fields import FIELDS, value_of
 from perfmodel.spec.frameworks import find_framework
 from perfmodel.spec.job import Job
+from perfmodel.spec.layout import engine_accepts, fills_pipeline
+from perfmodel.spec.resolve import resolve_draft
 from perfmodel.spec.revision import revise
 
 # For a job file, the format that shows what its framework can do.
@@ -21,6 +23,7 @@ _FOLLOWERS = (ACCUM, GLOBAL, DP, NODES, "parallel.engine", "training.precision")
 _LAUNCHER_KEYS = {
     "train_micro_batch_size_per_gpu": MICRO,
     "gradient_accumulation_steps": ACCUM,
+    "train_batch_size": GLOBAL,
     "num_processes": GPUS,
     "num_machines": NODES,
 }
@@ -44,13 +47,13 @@ def keys_to_write(draft: Draft, job: Job, change: Mapping[str, Any]) -> Keys:
     names = [*change, *(name for name in kind.spellings if name not in change)]
     keys: Keys = {}
     for name in names:
-        if name in FIELDS and value_of(job, name) == value_of(after, name):
-            continue
+        same = name in FIELDS and value_of(job, name) == value_of(after, name)
         if name in kind.spellings:
-            was = _spelled(kind, name, job, draft) | draft.written
+            # A field that stays may still need other keys beside those that change.
+            was = _spelled(kind, name, job, draft) | ({} if same else draft.written)
             new = _spelled(kind, name, after, draft)
             keys |= {key: item for key, item in new.items() if key not in was or was[key] != item}
-        elif name != DP and not _launcher_key(draft, name):
+        elif not (same or name in (DP, GLOBAL) or _launcher_key(draft, name)):
             keys[name] = change[name]
     for name in _LAUNCHER_KEYS.values():
         if (key := _launcher_key(draft, name)) and value_of(job, name) != value_of(after, name):
@@ -77,19 +80,44 @@ def allowed_values(draft: Draft) -> Mapping[str, tuple[object, ...]]:
 
 
 def can_run(draft: Draft, job: Job) -> bool:
-    """Whether the framework can combine this job's values, each of which it has a key for."""
+    """Whether the framework can combine this job's values, each of which it has a key for.
+
+    Where the user's own job breaks a rule, they know their stack better than the rule does.
+    """
+    found = {*refusals(draft, job)}
+    return not found or found.issubset(refusals(draft, resolve_draft(draft).job))
+
+
+def refusals(draft: Draft, job: Job) -> Iterator[str]:
+    """What the framework would reject or ignore, were this job written into the files."""
     parallel, offload = job.parallel, {*job.training.offload} - {"activations"}
     if parallel.engine.startswith("fsdp"):
         # FSDP has one switch, which sends weights, gradients and the optimizer to the host.
         if len(offload) == 1 or parallel.zero == 1:
-            return False
+            yield "FSDP with part of its sharding or offloading"
     elif parallel.engine == "deepspeed":
         if parallel.zero < (3 if "params" in offload else len(offload)):
-            return False
+            yield "offloading what this ZeRO stage doesn't shard"
     elif parallel.engine == "ddp" and (offload or (parallel.zero and _main_format(draft))):
-        return False
-    kind = _capable_format(draft)
-    return kind is None or kind.runs is None or kind.runs(job, draft)
+        yield "DDP with sharding or offloading"
+    if not engine_accepts(job):
+        yield "what the engine or its libraries lack"
+    if not fills_pipeline(job):
+        yield "too few micro-batches for the pipeline"
+    if kind := _capable_format(draft):
+        yield from kind.refusals(job, draft)
+
+
+def companions(draft: Draft, job: Job, change: Mapping[str, Any]) -> Keys:
+    """The fields that the framework needs changed along with these."""
+    kind = _main_format(draft)
+    return kind.companions(job, {**change}) if kind else {}
+
+
+def launch_note(draft: Draft, job: Job, after: Job) -> str | None:
+    """What the changed job's launch needs that no key can say."""
+    kind = _main_format(draft)
+    return kind.launch_note(job, after) if kind else None
 
 
 def _main_format(draft: Draft) -> Format | None:

@@ -9,7 +9,13 @@ import yaml
 import perfmodel
 from perfmodel.physics.stages import stage_layers
 from perfmodel.readers.read import read
-from perfmodel.readers.write_back import allowed_values, can_run, expressible, keys_to_write
+from perfmodel.readers.write_back import (
+    allowed_values,
+    can_run,
+    companions,
+    expressible,
+    keys_to_write,
+)
 from perfmodel.spec.errors import InvalidJob
 from perfmodel.spec.files import load_document
 from perfmodel.spec.resolve import resolve_draft
@@ -18,6 +24,8 @@ from perfmodel.spec.revision import revise
 CHANGES = [
     {"training.micro_batch": 1},
     {"training.micro_batch": 2},
+    {"training.micro_batch": 2, "training.grad_accum": 4},
+    {"training.micro_batch": 4, "training.grad_accum": 1},
     {"training.seq_len": 256},
     {"training.recompute": "full"},
     {"training.recompute": "selective"},
@@ -126,6 +134,7 @@ def assert_round_trips(fresh_files, gpus):
             name not in fields or new not in values.get(name, [new]) for name, new in change.items()
         ):
             continue
+        change = change | companions(draft, job, change)
         try:
             after = revise(job, change)
         except InvalidJob:
@@ -158,8 +167,6 @@ def test_the_keys_written_into_the_files_give_the_changed_job(shared, tmp_path, 
 
 @pytest.mark.parametrize("name", ["vlm", "frozen", "muon", "shared-expert", "unsloth-lf"])
 def test_images_frozen_layers_and_unsloth_survive_a_change(files, saved, name):
-    offloading = {"stage": 2, "offload_optimizer": {"device": "cpu"}}
-    saved({"zero_optimization": offloading}, "deepspeed_configs/zero2.json")
     text = (files / f"{name}.yaml").read_text().replace("-bnb-4bit", "")
     assert_round_trips(lambda: [saved(yaml.safe_load(text))], 1)
 

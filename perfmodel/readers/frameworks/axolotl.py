@@ -1,8 +1,7 @@
 """axolotl's YAML."""
 
 from perfmodel.readers.config_keys import ConfigKeys, Format, Unmodelled
-from perfmodel.readers.frameworks import accelerate, choices, fsdp, trainer
-from perfmodel.readers.frameworks.axolotl_keys import SPELLINGS, runs
+from perfmodel.readers.frameworks import accelerate, axolotl_keys, choices, fsdp, trainer
 from perfmodel.readers.frameworks.axolotl_trained import read_adapters, settle_trained
 from perfmodel.readers.merge import ACCUM, GPUS, LOSS, MICRO, PRECISION, RECOMPUTE, whole_number
 from perfmodel.readers.model_choice import model_of
@@ -85,10 +84,13 @@ def _read(config: ConfigKeys) -> None:
 
 
 def _read_batch(config: ConfigKeys) -> None:
-    micro = config.take(MICRO, "micro_batch_size", default=1)
+    config.take(MICRO, "micro_batch_size", default=1)
     config.take(ACCUM, "gradient_accumulation_steps", default=1)
-    if (batch := config.number("batch_size")) and not config.key("gradient_accumulation_steps"):
-        config.put(ACCUM, batch // micro, "batch_size")
+    if config.number("batch_size") and not config.key("gradient_accumulation_steps"):
+        config.draft.warnings.append(  # the schema's default of 1 is filled in before it is used
+            "axolotl derives no accumulation from batch_size. "
+            "Write gradient_accumulation_steps in its place."
+        )
     if config.real("val_set_size") or config.on("test_datasets"):
         config.take("training.eval_batch", "eval_batch_size")
         config.unmodelled_if_on({"eval_sequence_len": "evaluation is taken at sequence_len"})
@@ -198,6 +200,9 @@ def _read_mesh(config: ConfigKeys) -> None:
 def _finish(config: ConfigKeys, draft: Draft) -> None:
     fields = draft.fields
     draft.written["plugins"] = [str(item) for item in items_in(config.get("plugins") or [])]
+    config.remember(draft, axolotl_keys.REMEMBERED)
+    if config.key("batch_size"):  # once it goes, axolotl wants both of these written out
+        config.remember(draft, "micro_batch_size gradient_accumulation_steps")
     accelerate.finish(config, draft)
     trainer.question_sharding_by_name(config, draft)
     fsdp.fewest_gpus_for_experts(draft)
@@ -227,7 +232,9 @@ FORMAT = Format(
     read=_read,
     finish=_finish,
     harmless=f"{trainer.HARMLESS} {_HARMLESS}",
-    spellings=SPELLINGS,
+    spellings=axolotl_keys.SPELLINGS,
     choices=trainer.CHOICES,
-    runs=runs,
+    refusals=axolotl_keys.refusals,
+    companions=axolotl_keys.companions,
+    launch_note=axolotl_keys.launch_note,
 )

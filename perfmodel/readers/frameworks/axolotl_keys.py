@@ -1,9 +1,10 @@
 """A job's fields in axolotl's keys."""
 
 import math
+from collections.abc import Iterator
 
-from perfmodel.readers.config_keys import Keys, Spelling
-from perfmodel.readers.frameworks import adapters, images, trainer
+from perfmodel.readers.config_keys import Keys, Spelling, beside, is_on
+from perfmodel.readers.frameworks import adapters, images, liger, trainer
 from perfmodel.readers.frameworks.axolotl_trained import (
     LAYERS,
     MODULES,
@@ -21,25 +22,94 @@ from perfmodel.readers.frameworks.choices import (
 from perfmodel.readers.frameworks.frozen import FROZEN
 from perfmodel.readers.merge import ACCUM, GPUS, LOSS, MICRO, RECOMPUTE
 from perfmodel.spec.draft import Draft
+from perfmodel.spec.gpus import gpu_of
 from perfmodel.spec.job import Job
 
 _CUT_LOSS = "axolotl.integrations.cut_cross_entropy.CutCrossEntropyPlugin"
 _OTHER_LOSSES = ("liger_cross_entropy", "chunked_cross_entropy")
-_SHIPPED: dict[object, str] = {
-    (1,): "deepspeed_configs/zero1.json",
-    (2, "optimizer"): "deepspeed_configs/zero2.json",
-    (3,): "deepspeed_configs/zero3.json",
-}
+_ATTENTION_FLAGS = """flash_attention eager_attention sdp_attention xformers_attention
+sage_attention flex_attention"""
+_LORA_KERNELS = "lora_mlp_kernel lora_qkv_kernel lora_o_kernel lora_embedding_kernel"
+_FSDP_KEYS = "fsdp_version dp_shard_size dp_replicate_size"
+_LIGER_LOSS, _DROPOUT = "liger_fused_linear_cross_entropy", "training.lora_dropout"
+REMEMBERED = f"""{_ATTENTION_FLAGS} {_LORA_KERNELS} {_FSDP_KEYS} batch_size sample_packing rl
+selective_checkpointing lora_alpha flash_attn_fuse_mlp model_quantization_config qat.weight_dtype
+liger_rms_norm fp32_norms fp8_enable_fsdp_float8_all_gather batch_flattening base_model
+gemma4_hybrid_attn_impl"""
 
 
-def runs(job: Job, draft: Draft) -> bool:
-    """Tensor parallelism takes neither adapters, 8-bit optimizers nor DeepSpeed's third stage."""
-    plain = job.training.method == "full" and "8bit" not in job.training.optimizer
-    plain = plain and (job.parallel.engine, job.parallel.zero) != ("deepspeed", 3)
-    pairs_fit = trainer.has_loss(job, draft) or draft.fields.get(LOSS) == job.training.loss
-    if job.training.method != "full" and job.training.train_embeddings:
-        return False  # beside adapters, it trains only a copy of them
-    return pairs_fit and (job.parallel.tp == 1 or plain)
+def refusals(job: Job, draft: Draft) -> Iterator[str]:
+    """The first hold for a job file too, which names no trainer."""
+    training = job.training
+    yield from trainer.refusals(job)
+    if not trainer.has_loss(job) and draft.fields.get(LOSS) != training.loss:
+        yield "a chunked loss over pairs"
+    if training.method != "full" and training.train_embeddings:
+        yield "embeddings beside adapters, where only a copy of them is trained"
+    if job.parallel.tp > 1 and (training.method != "full" or "8bit" in training.optimizer):
+        yield "tensor parallelism with adapters or an 8-bit optimizer"
+    if draft.formats[:1] == ["axolotl"]:
+        yield from _layout_refusals(job, draft)
+        yield from _training_refusals(job, draft)
+
+
+def _layout_refusals(job: Job, draft: Draft) -> Iterator[str]:
+    """utils/schemas/validation.py, and the Liger plugin's args.py."""
+    training, parallel, engine = job.training, job.parallel, job.parallel.engine
+    if parallel.cp > 1 and training.attention != "flash":
+        yield "context parallelism without FlashAttention"
+    if parallel.cp > 1 and training.micro_batch > 1:
+        yield from beside("context parallelism over several samples", draft, "sample_packing")
+    if parallel.tp > 1:
+        yield from beside("tensor parallelism", draft, "liger_rms_norm")
+        if _loss_keys(job, draft).get(_LIGER_LOSS):
+            yield "tensor parallelism with Liger's loss"
+        if engine == "deepspeed" and draft.fields.get("parallel.engine") != engine:
+            yield "tensor parallelism with a DeepSpeed config that is no file"
+    if engine != "fsdp2":
+        yield from beside("leaving FSDP2", draft, "fp32_norms fp8_enable_fsdp_float8_all_gather")
+    elif training.quantization in ("nf4", "int8") and draft.written.get("rl") != "simpo":
+        yield from beside("quantised weights under FSDP2", draft, "rl")
+    if engine == "fsdp1":
+        yield from beside("FSDP1", draft, _LORA_KERNELS)
+    if training.optimizer == "muon" and engine in ("deepspeed", "fsdp1"):
+        yield "Muon under DeepSpeed or FSDP1"
+
+
+def _training_refusals(job: Job, draft: Draft) -> Iterator[str]:
+    """utils/schemas/{validation,config,peft}.py, and the loss plugins' args.py."""
+    training, name = job.training, str(draft.written.get("base_model")).lower()
+    if not _recompute_keys(job, draft).get("gradient_checkpointing"):
+        yield from beside("no gradient_checkpointing", draft, "selective_checkpointing")
+        if "activations" in training.offload:
+            yield "activation_offloading without gradient_checkpointing"
+    elif "mpt" in name or ("nemotron-h" in name and not is_on(draft.written.get("sample_packing"))):
+        yield "gradient_checkpointing of this model"
+    if training.attention != "flash":
+        yield from beside("another attention", draft, "gemma4_hybrid_attn_impl batch_flattening")
+    if training.quantization in ("nf4", "int8"):
+        yield from beside("bitsandbytes", draft, "model_quantization_config qat.weight_dtype")
+    if _quantises_experts(job, draft) and gpu_of(job.hardware).vendor != "nvidia":
+        yield "quantised experts without CUDA"
+    if training.loss == "chunked":
+        by_liger = _loss_keys(job, draft).get(_LIGER_LOSS)
+        if by_liger and not liger.patches(job.model):
+            yield "Liger's loss for a model that it skips"
+        if not by_liger and training.precision == "fp32":
+            yield "cut cross-entropy in fp32"
+
+
+def companions(job: Job, change: Keys) -> Keys:
+    more: Keys = {}
+    if change.get("parallel.cp", 1) > job.parallel.cp:
+        more["training.attention"] = "flash"
+    if change.get(METHOD) == "qlora" and job.model.experts and job.training.lora_dropout:
+        more[_DROPOUT] = 0.0  # peft has no dropout for lora_target_parameters
+    return more
+
+
+def launch_note(job: Job, after: Job) -> str | None:
+    return "It needs ring-flash-attn." if after.parallel.cp > job.parallel.cp == 1 else None
 
 
 def _method_keys(job: Job, draft: Draft) -> Keys:
@@ -47,9 +117,16 @@ def _method_keys(job: Job, draft: Draft) -> Keys:
     adapter = "qlora" if training.quantization in ("nf4", "gptq4") else "lora"
     keys: Keys = {"adapter": None if training.method == "full" else adapter}
     keys |= trainer.quantization_keys(job) | _frozen_keys(job, draft)
+    if training.lora_rank:  # axolotl has no default for alpha, and cannot adapt a fused MLP
+        keys["lora_alpha"] = draft.written.get("lora_alpha") or 2 * training.lora_rank
+        keys |= _without(draft, "flash_attn_fuse_mlp")
     if job.model.experts:
         keys |= {QUANTISES_EXPERTS: _quantises_experts(job, draft), **_target_keys(job, draft)}
     return keys
+
+
+def _without(draft: Draft, keys: str) -> Keys:
+    return {key: None for key in keys.split() if is_on(draft.written.get(key))}
 
 
 def _quantises_experts(job: Job, draft: Draft) -> bool:
@@ -100,7 +177,7 @@ def _loss_keys(job: Job, draft: Draft) -> Keys:
     if chunked and origin and origin.key in _OTHER_LOSSES:
         keys[origin.key] = False
     if "ligerplugin" in names and not (origin and origin.key == "plugins"):
-        return keys | {"liger_fused_linear_cross_entropy": chunked}
+        return keys | {_LIGER_LOSS: chunked}
     if chunked and "cutcrossentropyplugin" not in names:
         return keys | {"plugins": [*plugins, _CUT_LOSS]}
     return keys | {"cut_cross_entropy": chunked}
@@ -113,12 +190,32 @@ def _batch_keys(job: Job, draft: Draft) -> Keys:
     follows = training.eval_batch and "training.eval_batch" not in draft.origins
     if follows and (training.eval_batch or 0) < training.micro_batch:
         keys["eval_batch_size"] = training.eval_batch
-    return keys
+    return keys | _accumulation_keys(job, draft)
+
+
+def _accumulation_keys(job: Job, draft: Draft) -> Keys:
+    """axolotl refuses the accumulation beside `batch_size`."""
+    return {"gradient_accumulation_steps": job.training.grad_accum} | _without(draft, "batch_size")
+
+
+def _attention_keys(job: Job, draft: Draft) -> Keys:
+    """axolotl refuses `attn_implementation` beside the flags that came before it."""
+    name = trainer.ATTENTION_NAMES[job.training.attention]
+    return {"attn_implementation": name} | _without(draft, _ATTENTION_FLAGS)
+
+
+def _recompute_keys(job: Job, draft: Draft) -> Keys:
+    return trainer.checkpointing_keys(job, draft, "gradient_checkpointing")
 
 
 def _sharding_keys(job: Job, draft: Draft) -> Keys:
-    keys = trainer.sharding_keys(job, draft, _SHIPPED)
-    return keys | {"activation_offloading": "activations" in job.training.offload}
+    """Beside adapters, `activation_offloading: true` would take the place of recomputation."""
+    keys = trainer.sharding_keys(job, draft)
+    if "fsdp_config" in keys:
+        keys = _without(draft, _FSDP_KEYS) | keys
+    plain = job.training.method == "full" and not draft.written.get("selective_checkpointing")
+    mode = True if plain else "hidden_states"
+    return keys | {"activation_offloading": "activations" in job.training.offload and mode}
 
 
 def _mesh_keys(job: Job, draft: Draft) -> Keys:
@@ -134,16 +231,14 @@ SPELLINGS: dict[str, Spelling] = {
     **dict.fromkeys(trainer.SHARDING_FIELDS, _sharding_keys),
     **dict.fromkeys(("parallel.tp", "parallel.cp"), _mesh_keys),
     MICRO: _batch_keys,
-    ACCUM: "gradient_accumulation_steps",
+    ACCUM: _accumulation_keys,
     "training.seq_len": "sequence_len",
     "training.eval_batch": "eval_batch_size",
     "training.compile": "torch_compile",
     "training.optimizer": lambda job, _: {"optimizer": trainer.optimizer_name(job)},
-    RECOMPUTE: lambda job, draft: trainer.checkpointing_keys(job, draft, "gradient_checkpointing"),
+    RECOMPUTE: _recompute_keys,
     LOSS: _loss_keys,
-    "training.attention": lambda job, _: {
-        "attn_implementation": trainer.ATTENTION_NAMES[job.training.attention]
-    },
+    "training.attention": _attention_keys,
     METHOD: _method_keys,
     QUANTIZATION: _method_keys,
     QUANTISED_EXPERTS: _method_keys,
@@ -153,5 +248,6 @@ SPELLINGS: dict[str, Spelling] = {
     },
     images.TOKENS: _image_keys,
     "training.lora_rank": "lora_r",
+    _DROPOUT: lambda job, _: {"lora_dropout": job.training.lora_dropout or 0.0},
     TARGETS: _target_keys,
 }

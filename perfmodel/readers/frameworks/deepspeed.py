@@ -173,6 +173,8 @@ def whole_config(job: Job) -> Keys:
         zero["reduce_bucket_size"] = round(megabytes * _MIB / _BUCKET_BYTES_PER_ELEMENT)
     elif job.parallel.zero == 3:
         zero["reduce_bucket_size"] = "auto"
+    if job.parallel.zero == 3:  # or else only the shards are saved
+        zero["stage3_gather_16bit_weights_on_model_save"] = True
     for kind, section in (("optimizer", "offload_optimizer"), ("params", "offload_param")):
         if kind in job.training.offload:
             zero[section] = {"device": "cpu"}
@@ -181,6 +183,7 @@ def whole_config(job: Job) -> Keys:
         "fp16" if "fp16" in job.training.precision else "bf16": {"enabled": "auto"},
         "train_micro_batch_size_per_gpu": "auto",
         "gradient_accumulation_steps": "auto",
+        "gradient_clipping": "auto",  # or else max_grad_norm is ignored
     }
 
 

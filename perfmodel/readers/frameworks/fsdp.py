@@ -101,6 +101,8 @@ def sharding_keys(job: Job, draft: Draft, key: str) -> Keys:
         return {key: [strategy, "auto_wrap", *["offload"] * offload]}
     keys: Keys = {key: zero == 3 if job.parallel.engine == "fsdp2" else strategy.upper()}
     if offload != ("params" in str(draft.fields.get("training.offload"))):
-        name = "cpu_offload" if draft.formats in (["trl"], ["trainer"]) else "offload_params"
+        in_arguments = draft.origins[ENGINE].file == draft.name
+        by_trainer = in_arguments and draft.formats[0] not in ("axolotl", "accelerate")
+        name = "cpu_offload" if by_trainer else "offload_params"
         keys[_keys(name)[".fsdp_" in key]] = offload
     return keys

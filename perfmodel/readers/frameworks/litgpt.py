@@ -1,5 +1,7 @@
 """litgpt's configs for `pretrain` and `finetune`."""
 
+from collections.abc import Iterator
+
 from perfmodel.readers.config_keys import ConfigKeys, Format, Keys
 from perfmodel.readers.frameworks import choices, fsdp, trainer
 from perfmodel.readers.frameworks.choices import METHOD, TARGETS
@@ -17,6 +19,7 @@ from perfmodel.spec.draft import Draft
 from perfmodel.spec.job import Job
 
 _MODEL = "model_config."
+_BLOCK = _MODEL + "block_size"
 _LORA = {
     "lora_query": ("q",),
     "lora_key": ("k",),
@@ -58,7 +61,7 @@ def _read(config: ConfigKeys) -> None:
         config.take("model.name", "checkpoint_dir", "model_name")
     if config.flag("train.tie_embeddings"):
         config.put("model.tied_embeddings", True, "train.tie_embeddings")
-    if not config.take(SEQ_LEN, "train.max_seq_length", _MODEL + "block_size"):
+    if not config.take(SEQ_LEN, "train.max_seq_length", _BLOCK):
         trainer.guess_length(config, "train.max_seq_length")
     elif not pretrains:
         trainer.note_unpacked(config, "train.max_seq_length")
@@ -135,6 +138,7 @@ def _read_adapters(config: ConfigKeys) -> None:
 def _finish(config: ConfigKeys, draft: Draft) -> None:
     fields = draft.fields
     gpus = whole_number(fields, GPUS) or 1
+    config.remember(draft, f"checkpoint_dir {_BLOCK}")
     if not _pretrains(config):
         fields.setdefault("training.recompute", "full" if gpus > 1 else "none")
         if gpus > 1 and fields.get(METHOD) != "full":
@@ -156,12 +160,32 @@ def _finish(config: ConfigKeys, draft: Draft) -> None:
         )
 
 
-def _runs(job: Job, draft: Draft) -> bool:
-    """Only fine-tuning has adapters, and only on one GPU are their weights quantised."""
-    origin = draft.origins.get("model.name") or draft.origins.get("model.layers")
-    if origin and origin.key.startswith("model_"):
-        return job.training.method == "full"
-    return job.training.method != "qlora" or job.hardware.gpus == 1
+def _refusals(job: Job, draft: Draft) -> Iterator[str]:
+    """pretrain.py, finetune/lora.py, and the setter of `max_seq_length` in model.py."""
+    training, several = job.training, job.hardware.gpus > 1
+    if "checkpoint_dir" in draft.written and not draft.written["checkpoint_dir"]:
+        if training.method != "full":
+            yield "adapters in pretraining"
+    elif "checkpoint_dir" in draft.written and (training.recompute == "full") != several:
+        yield "another recomputation than the count of GPUs brings"
+    if training.seq_len > (whole_number(draft.written, _BLOCK) or training.seq_len):
+        yield "a length over block_size"
+    if training.method == "qlora" and several:
+        yield "quantize on several GPUs"
+    if training.method == "qlora" and training.precision.endswith("-amp"):
+        yield "quantize with mixed precision"
+
+
+def _companions(job: Job, change: Keys) -> Keys:
+    precision = change.get(PRECISION, job.training.precision)
+    if change.get(METHOD) == "qlora" and precision.endswith("-amp"):
+        return {PRECISION: precision.replace("-amp", "-pure")}
+    return {}
+
+
+def _launch_note(job: Job, after: Job) -> str | None:
+    adapts = job.training.method == "full" != after.training.method
+    return "Run it with litgpt finetune_lora." if adapts else None
 
 
 def _method_keys(job: Job, _: Draft) -> Keys:
@@ -196,5 +220,7 @@ FORMAT = Format(
         ),
     },
     choices={PRECISION: ("bf16-amp", "bf16-pure", "fp16-amp", "fp32")},
-    runs=_runs,
+    refusals=_refusals,
+    companions=_companions,
+    launch_note=_launch_note,
 )

@@ -5,7 +5,13 @@ from msgspec.structs import replace
 from perfmodel.readers.config_keys import ConfigKeys, Format, Keys, Unmodelled
 from perfmodel.readers.frameworks import accelerate, choices, megatron, trainer
 from perfmodel.readers.frameworks.choices import FEWER_TRAINED, LESS_STATE, METHOD
-from perfmodel.readers.frameworks.llama_factory_keys import SPELLINGS, UNSLOTH_SPELLINGS, runs
+from perfmodel.readers.frameworks.llama_factory_keys import (
+    REMEMBERED,
+    SPELLINGS,
+    UNSLOTH_SPELLINGS,
+    launch_note,
+    refusals,
+)
 from perfmodel.readers.frameworks.llama_factory_trained import read_adapters, settle_trained
 from perfmodel.readers.frameworks.megatron_keys import LAYOUT_SPELLINGS
 from perfmodel.readers.frameworks.megatron_layout import read_layout, settle_layout
@@ -137,7 +143,7 @@ def _is_full(config: ConfigKeys) -> bool:
 def _finish(config: ConfigKeys, draft: Draft) -> None:
     accelerate.finish(config, draft)
     trainer.question_sharding_by_name(config, draft)
-    draft.written["model_name_or_path"] = config.get("model_name_or_path")
+    config.remember(draft, REMEMBERED)
     if model := model_of(draft):
         settle_trained(config, draft, model)
         # Its patch for Qwen3.5 under FlashAttention refuses to run without fla.
@@ -155,7 +161,8 @@ FORMAT = Format(
     harmless=f"{trainer.HARMLESS} {_HARMLESS}",
     spellings=SPELLINGS,
     choices=trainer.CHOICES,
-    runs=runs,
+    refusals=refusals,
+    launch_note=launch_note,
     backends={
         "megatron": replace(
             megatron.FORMAT,
@@ -170,7 +177,7 @@ FORMAT = Format(
             read=_read,
             spellings=UNSLOTH_SPELLINGS,
             choices={choices.QUANTIZATION: ("nf4",)},
-            runs=runs,
+            refusals=refusals,
         ),
     },
 )

@@ -1,28 +1,52 @@
 """A job's fields in LLaMA-Factory's keys."""
 
-from perfmodel.readers.config_keys import Keys, Spelling
-from perfmodel.readers.frameworks import adapters, images, trainer
+from collections.abc import Iterator
+
+from perfmodel.readers.config_keys import Keys, Spelling, beside
+from perfmodel.readers.frameworks import adapters, images, liger, trainer
 from perfmodel.readers.frameworks.choices import METHOD, OPTIMIZER, QUANTIZATION, TARGETS
 from perfmodel.readers.frameworks.llama_factory_trained import PIXELS, is_unpacked_on_loading
 from perfmodel.readers.merge import LOSS, RECOMPUTE, SEQ_LEN
 from perfmodel.spec.draft import Draft
 from perfmodel.spec.job import Job
 
-_SHIPPED: dict[object, str] = {
-    (0,): "examples/deepspeed/ds_z0_config.json",
-    (2,): "examples/deepspeed/ds_z2_config.json",
-    (2, "optimizer"): "examples/deepspeed/ds_z2_offload_config.json",
-    (3,): "examples/deepspeed/ds_z3_config.json",
-    (3, "optimizer", "params"): "examples/deepspeed/ds_z3_offload_config.json",
-}
+_OWN_OPTIMIZERS = "use_galore use_apollo use_badam"
+_NOT_QUANTISED = "pissa_init resize_vocab create_new_adapter fp8"
+_NOT_ZERO3 = "pissa_init pure_bf16 predict_with_generate use_kt"
+REMEMBERED = f"model_name_or_path use_adam_mini {_OWN_OPTIMIZERS} {_NOT_QUANTISED} {_NOT_ZERO3}"
 
 
-def runs(job: Job, draft: Draft) -> bool:
+def refusals(job: Job, draft: Draft) -> Iterator[str]:
+    """hparams/{parser,finetuning_args}.py, and model/model_utils."""
     training = job.training
-    name = draft.written.get("model_name_or_path")
-    if training.quantization and job.framework != "unsloth" and is_unpacked_on_loading(name):
-        return False
-    return trainer.has_loss(job, draft) and keeps_frozen_layers(job, draft)
+    if not trainer.has_loss(job):
+        yield "a chunked loss over pairs"
+    if not keeps_frozen_layers(job, draft):
+        yield "adapters on frozen layers"
+    if training.method != "full":
+        yield from beside("adapters", draft, _OWN_OPTIMIZERS)
+    if training.optimizer != draft.fields.get(OPTIMIZER):
+        yield from beside("another optimizer", draft, f"{_OWN_OPTIMIZERS} use_adam_mini")
+    if training.quantization:
+        yield from beside("quantization", draft, _NOT_QUANTISED)
+    if job.framework == "unsloth":
+        return
+    yield from trainer.refusals(job)
+    if training.quantization and is_unpacked_on_loading(draft.written.get("model_name_or_path")):
+        yield "quantization of weights that are unpacked on loading"
+    if training.loss == "chunked" and not liger.patches(job.model, liger.IN_LLAMA_FACTORY):
+        yield "Liger for a model that it skips"
+    if "activations" in training.offload and training.recompute == "none":
+        yield "use_unsloth_gc without checkpointing"
+    if job.parallel.engine == "deepspeed":
+        yield from beside("DeepSpeed", draft, "use_galore use_apollo")
+    if trainer.is_zero3(job):
+        yield from beside("ZeRO-3", draft, _NOT_ZERO3)
+
+
+def launch_note(job: Job, after: Job) -> str | None:
+    alone = after.hardware.gpus == 1 and job.parallel.engine == "ddp" != after.parallel.engine
+    return "Launch it with FORCE_TORCHRUN=1." if alone else None
 
 
 def keeps_frozen_layers(job: Job, draft: Draft) -> bool:
@@ -55,7 +79,7 @@ def _target_keys(job: Job, _: Draft) -> Keys:
 
 
 def _sharding_keys(job: Job, draft: Draft) -> Keys:
-    keys = trainer.sharding_keys(job, draft, _SHIPPED)
+    keys = trainer.sharding_keys(job, draft)
     return keys | {"use_unsloth_gc": "activations" in job.training.offload}
 
 

@@ -1,7 +1,9 @@
 """LLaMA-Factory's v1 YAML, which has a trainer and keys of its own."""
 
+from collections.abc import Iterator
+
 from perfmodel.readers.config_keys import ConfigKeys, Format, Keys
-from perfmodel.readers.frameworks import adapters, choices, deepspeed, fsdp, images, trainer
+from perfmodel.readers.frameworks import adapters, choices, deepspeed, fsdp, images, liger, trainer
 from perfmodel.readers.frameworks.choices import FEWER_TRAINED, METHOD, TARGETS
 from perfmodel.readers.frameworks.frozen import trains_weights
 from perfmodel.readers.frameworks.llama_factory_keys import keeps_frozen_layers
@@ -104,12 +106,36 @@ def _finish(config: ConfigKeys, draft: Draft) -> None:
     fsdp.settle_replicas(draft, config.number("mp_replicate_size"))
 
 
+def _refusals(job: Job, draft: Draft) -> Iterator[str]:
+    """v1/core/base_trainer.py, v1/trainers and v1/plugins."""
+    training, parallel = job.training, job.parallel
+    yield from trainer.refusals(job)
+    if "activations" in training.offload:
+        yield "offloading activations"
+    if not keeps_frozen_layers(job, draft):
+        yield "adapters on frozen layers"
+    if training.loss == "chunked" and not (trainer.has_loss(job) and liger.patches(job.model)):
+        yield "Liger's loss over pairs, or for a model that it skips"
+    if parallel.engine == "deepspeed" != draft.fields.get("parallel.engine"):
+        yield "DeepSpeed without a config file"
+    if parallel.cp > 1:
+        kinds = (training.objective, training.attention, parallel.engine, parallel.cp_mode)
+        if kinds != ("lm", "flash", "fsdp2", "all-to-all") or job.model.mixer:
+            yield "context parallelism other than Ulysses for SFT, with FlashAttention and FSDP2"
+
+
+def _companions(job: Job, change: Keys) -> Keys:
+    more: Keys = {}
+    if change.get("parallel.zero", 0) >= 2 and job.parallel.engine == "ddp":
+        more["parallel.engine"] = "fsdp2"
+    if change.get("parallel.cp", 1) > job.parallel.cp:
+        more |= {"training.attention": "flash", "parallel.cp_mode": "all-to-all"}
+    return more
+
+
 def _sharding_keys(job: Job, draft: Draft) -> Keys:
     if job.parallel.engine == "deepspeed":
-        keys = trainer.sharding_keys(job, draft)
-        if "deepspeed" not in keys:
-            return keys
-        return {"dist_config.name": "deepspeed", "dist_config.config_file": keys["deepspeed"]}
+        return trainer.sharding_keys(job, draft)
     if job.parallel.engine == "ddp":
         return {"dist_config": None}
     return {
@@ -153,10 +179,12 @@ FORMAT = Format(
         METHOD: _method_keys,
         "training.quantization": _method_keys,
         "training.lora_rank": "peft_config.r",
+        "training.attention": lambda job, _: {
+            "flash_attn": trainer.ATTENTION_NAMES[job.training.attention]
+        },
         "parallel.cp": "cp_size dist_config.cp_size",
     },
     choices=trainer.CHOICES,
-    runs=lambda job, draft: (
-        "activations" not in job.training.offload and keeps_frozen_layers(job, draft)
-    ),
+    refusals=_refusals,
+    companions=_companions,
 )

@@ -4,7 +4,7 @@ import re
 
 from perfmodel.readers.config_keys import ConfigKeys, Format
 from perfmodel.readers.frameworks import choices, deepspeed, trainer
-from perfmodel.readers.frameworks.megatron_keys import SPELLINGS, runs
+from perfmodel.readers.frameworks.megatron_keys import SPELLINGS, launch_note, refusals
 from perfmodel.readers.frameworks.megatron_layout import canonical, read_layout, settle_layout
 from perfmodel.readers.frameworks.megatron_model import read_model
 from perfmodel.readers.merge import GLOBAL, MICRO, PRECISION, ZERO
@@ -147,5 +147,6 @@ FORMAT = Format(
     harmless=_HARMLESS,
     spellings=SPELLINGS,
     choices={ZERO: (0, 1), "parallel.engine": ("megatron",)},
-    runs=runs,
+    refusals=refusals,
+    launch_note=launch_note,
 )

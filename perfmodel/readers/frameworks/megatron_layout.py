@@ -2,7 +2,7 @@
 
 import re
 
-from perfmodel.readers.config_keys import ConfigKeys, Unmodelled
+from perfmodel.readers.config_keys import ConfigKeys, Unmodelled, is_on
 from perfmodel.readers.frameworks import fsdp
 from perfmodel.readers.frameworks.choices import GROUPED
 from perfmodel.readers.frameworks.megatron_layers import HYBRID, hybrid_stages
@@ -35,6 +35,13 @@ COUNTED_ENDS = ("account_for_embedding_in_pipeline_split", "account_for_loss_in_
 OLD_RECOMPUTE = ("recompute_activations", "moe_layer_recompute")
 DISPATCHERS = {"allgather": "all-gather", "alltoall": "all-to-all", "flex": "deepep"}
 _STRATEGIES = {"no_shard": 0, "optim": 1, "optim_grads": 2, "optim_grads_params": 3}
+# Arguments that hold only beside certain layouts, batches or recomputation.
+_DEPENDENT = """checkpoint_activations distribute_saved_activations tp_comm_overlap deepspeed
+overlap_param_gather overlap_param_gather_with_optimizer_step fp8_param_gather fp4_param_gather
+use_precision_aware_optimizer use_megatron_fsdp use_custom_fsdp use_torch_fsdp2 cuda_graph_impl
+enable_cuda_graph hierarchical_context_parallel_sizes no_overlap_p2p_communication
+overlap_moe_expert_parallel_comm max_position_embeddings encoder_seq_length rampup_batch_size
+step_batch_size_schedule eval_global_batch_size eval_micro_batch_size"""
 
 _UNMODELLED: Unmodelled = {
     "more": {
@@ -177,8 +184,9 @@ def settle_layout(config: ConfigKeys, draft: Draft) -> None:
 
 
 def _note_written(config: ConfigKeys, draft: Draft) -> None:
-    """The arguments that a change must rewrite or take out."""
+    """The arguments that a change must rewrite, take out or agree with."""
     keys = list(filter(config.on, (*HYBRID, LAYOUT, *COUNTED_ENDS, *OLD_RECOMPUTE)))
+    keys += [key for key in _DEPENDENT.split() if is_on(config.values.get(key))]
     keys += ["recompute_granularity"] * any(key in keys for key in OLD_RECOMPUTE)
     written = {key: config.values.get(key) for key in keys}
     written["recompute_modules"] = config.words("recompute_modules") or None

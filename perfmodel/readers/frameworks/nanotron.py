@@ -1,11 +1,15 @@
 """nanotron's YAML, which spells out the model and the whole layout."""
 
-from perfmodel.readers.config_keys import ConfigKeys, Format
+from collections.abc import Iterator
+
+from perfmodel.readers.config_keys import ConfigKeys, Format, Keys, is_on
 from perfmodel.readers.frameworks import choices
 from perfmodel.readers.merge import ACCUM, DP, MICRO
 from perfmodel.spec.draft import Draft
+from perfmodel.spec.job import Job
 
 _MODEL = "model.model_config."
+_ASYNC = "parallelism.tp_linear_async_communication"
 # Each field's keys, and the default of LlamaConfig.
 _SHAPE = {
     "layers": ("num_hidden_layers", 32),
@@ -59,9 +63,9 @@ def _read(config: ConfigKeys) -> None:
     config.take("parallel.bucket_mb", "model.ddp_bucket_cap_mb")
     modes = {"reduce_scatter": True, "all_reduce": False}
     config.put("parallel.sp", config.choice(modes, "parallelism.tp_mode"), "parallelism.tp_mode")
-    if config.flag(key := "parallelism.tp_linear_async_communication"):
+    if config.flag(_ASYNC):
         config.put(
-            "parallel.tp_overlap", config.draft.fields.get("parallel.tp", 1) > 1 or None, key
+            "parallel.tp_overlap", config.draft.fields.get("parallel.tp", 1) > 1 or None, _ASYNC
         )
     if config.draft.fields.get("parallel.pp", 1) > 1 and not config.word("parallelism.pp_engine"):
         config.assume("parallel.schedule", "gpipe", "parallelism.pp_engine: afab")
@@ -103,11 +107,31 @@ def _read_model(config: ConfigKeys) -> None:
 
 
 def _finish(config: ConfigKeys, draft: Draft) -> None:
+    config.remember(draft, f"parallelism.dp {_ASYNC}")
     written = config.draft.fields.get(DP)
     if written and DP not in draft.fields:
         draft.assumptions.append(
             f"parallelism.dp ({written}) gives way to the GPUs that were given"
         )
+
+
+def _refusals(job: Job, _: Draft) -> Iterator[str]:
+    """trainer.py and parallel/pipeline_parallel/engine.py."""
+    parallel = job.parallel
+    if parallel.cp > 1:
+        yield "context parallelism, which only a Qwen2 shape has, and only from a checkpoint"
+    if parallel.schedule != "gpipe" and job.training.grad_accum < parallel.pp - 1:
+        yield "too few micro-batches for 1F1B"
+
+
+def _mode_keys(job: Job, draft: Draft) -> Keys:
+    """A row-parallel matrix refuses asynchronous traffic with `ALL_REDUCE`, even on one rank."""
+    if job.parallel.tp == 1:
+        return {}
+    if job.parallel.sp:
+        return {"parallelism.tp_mode": "REDUCE_SCATTER"}
+    off = {_ASYNC: False} if is_on(draft.written.get(_ASYNC)) else {}
+    return {"parallelism.tp_mode": "ALL_REDUCE", **off}
 
 
 FORMAT = Format(
@@ -125,9 +149,8 @@ FORMAT = Format(
             "parallelism.recompute_layer": job.training.recompute != "none"
         },
         "parallel.zero": "optimizer.zero_stage",
-        "parallel.sp": lambda job, _: {
-            "parallelism.tp_mode": "REDUCE_SCATTER" if job.parallel.sp else "ALL_REDUCE"
-        },
+        "parallel.sp": _mode_keys,
     },
     choices={"parallel.zero": (0, 1), "training.recompute": ("none", "full")},
+    refusals=_refusals,
 )

@@ -2,21 +2,28 @@
 
 import re
 
-from perfmodel.readers.config_keys import ConfigKeys, Format, Keys
+from perfmodel.readers.config_keys import ConfigKeys, Format
 from perfmodel.readers.frameworks import choices, fsdp
+from perfmodel.readers.frameworks.torchtitan_keys import (
+    COMPILE,
+    COMPONENTS,
+    MODE,
+    OF_2024,
+    OPTION,
+    REMEMBERED,
+    SPELLINGS,
+    refusals,
+)
 from perfmodel.readers.frameworks.torchtitan_pipeline import (
     BATCH,
     LOOPED_CHUNKS,
     keys_of,
     read_pipeline,
     settle_stages,
-    stage_keys,
 )
 from perfmodel.readers.merge import (
-    ACCUM,
     DP,
     GLOBAL,
-    GPUS,
     MICRO,
     PRECISION,
     RECOMPUTE,
@@ -26,12 +33,8 @@ from perfmodel.readers.merge import (
 from perfmodel.readers.model_choice import model_of
 from perfmodel.spec.draft import Draft
 from perfmodel.spec.errors import shown
-from perfmodel.spec.job import Job
 from perfmodel.spec.models import find_model
 
-_MODE, _OPTION = "activation_checkpoint.mode", "activation_checkpoint.selective_ac_option"
-_COMPILE = ("compile.enable", "training.compile")
-_COMPONENTS = "compile.components"
 _DISPATCHERS = {"standard": "all-to-all", "deepep": "deepep"}
 
 # The flavors whose names aren't `NAME-FLAVOR` in the catalogue.
@@ -75,14 +78,14 @@ def _read(config: ConfigKeys) -> None:
 
 def _read_compile(config: ConfigKeys) -> None:
     """The older key compiles no loss."""
-    parts = config.words(_COMPONENTS) or ["model", "loss"]
-    config.take("training.compile", *_COMPILE)
-    if config.key(*_COMPILE) != _COMPILE[1]:
-        config.put("training.compile_loss", "loss" in parts, _COMPONENTS, _COMPILE[0])
-    if config.flag(*_COMPILE) and "model" not in parts:
-        config.put("training.compile", False, _COMPONENTS)
+    parts = config.words(COMPONENTS) or ["model", "loss"]
+    config.take("training.compile", *COMPILE)
+    if config.key(*COMPILE) != COMPILE[1]:
+        config.put("training.compile_loss", "loss" in parts, COMPONENTS, COMPILE[0])
+    if config.flag(*COMPILE) and "model" not in parts:
+        config.put("training.compile", False, COMPONENTS)
         if "loss" in parts:  # compiled alone, it keeps one 16-bit copy of the logits all the same
-            config.put("training.loss", "fused", _COMPONENTS)
+            config.put("training.loss", "fused", COMPONENTS)
 
 
 def _read_model(config: ConfigKeys) -> None:
@@ -168,27 +171,28 @@ def _read_precision(config: ConfigKeys) -> None:
 
 def _read_recomputation(config: ConfigKeys) -> None:
     modes = {mode: mode for mode in ("none", "selective", "full", "memory_budget")}
-    mode = config.choice(modes, _MODE)
+    mode = config.choice(modes, MODE)
     if mode == "memory_budget":
-        config.put(RECOMPUTE, "selective", _MODE)
-        config.unmodelled(_MODE, "taken as selective", {RECOMPUTE: "none"}, {RECOMPUTE: "full"})
+        config.put(RECOMPUTE, "selective", MODE)
+        config.unmodelled(MODE, "taken as selective", {RECOMPUTE: "none"}, {RECOMPUTE: "full"})
     elif mode in ("none", "full"):
-        config.put(RECOMPUTE, mode, _MODE)
-    elif config.word(_OPTION) == "op":
-        config.put(RECOMPUTE, "selective", _MODE)
+        config.put(RECOMPUTE, mode, MODE)
+    elif config.word(OPTION) == "op":
+        config.put(RECOMPUTE, "selective", MODE)
     else:
-        every = config.number(_OPTION)
-        config.put(RECOMPUTE, "full", _MODE)
-        config.put("training.recompute_fraction", 1 / (every or 2), _OPTION)
+        every = config.number(OPTION)
+        config.put(RECOMPUTE, "full", MODE)
+        config.put("training.recompute_fraction", 1 / (every or 2), OPTION)
         if not every and RECOMPUTE not in config.given:
             config.draft.assumptions.append(
                 "torchtitan's default: every second layer is recomputed"
             )
-    config.skip(_OPTION)
+    config.skip(OPTION)
 
 
 def _finish(config: ConfigKeys, draft: Draft) -> None:
-    draft.written[_COMPONENTS] = config.words(_COMPONENTS) or ["model", "loss"]
+    draft.written[COMPONENTS] = config.words(COMPONENTS) or ["model", "loss"]
+    config.remember(draft, " ".join((REMEMBERED, *filter(OF_2024.fullmatch, config.values))))
     if model := model_of(draft):
         settle_stages(config, draft, model.layers)
         if (
@@ -202,92 +206,14 @@ def _finish(config: ConfigKeys, draft: Draft) -> None:
     fsdp.fewest_gpus_for_experts(draft)
 
 
-def _written(draft: Draft, field: str, name: str) -> str:
-    """The key in the section that the file's version uses."""
-    origin = draft.origins.get(field)
-    return origin.key if origin and origin.key in keys_of(name) else keys_of(name)[0]
-
-
-def _batch_keys(job: Job, draft: Draft) -> Keys:
-    training, origin = job.training, draft.origins.get(MICRO) or draft.origins.get(ACCUM)
-    local = origin.key if origin and origin.key in BATCH else BATCH[0]
-    piped = job.parallel.pp > 1
-    accumulates = not piped and training.grad_accum > 1
-    return {
-        local: training.micro_batch * (training.grad_accum if piped else 1),
-        "parallelism.pipeline_parallel_microbatch_size": training.micro_batch if piped else 1,
-        "training.global_batch_size": training.global_batch
-        if accumulates or GLOBAL in draft.fields
-        else -1,
-    }
-
-
-def _layout_keys(job: Job, draft: Draft) -> Keys:
-    parallel = job.parallel
-    keys: Keys = {
-        _written(draft, f"parallel.{field}", f"{name}_parallel_degree"): getattr(parallel, field)
-        for field, name in (
-            ("tp", "tensor"),
-            ("pp", "pipeline"),
-            ("cp", "context"),
-            ("ep", "expert"),
-        )
-    }
-    shards = (parallel.shard_group or 0) // parallel.cp or parallel.dp if parallel.zero else 1
-    free = shards == parallel.dp and (DP not in draft.fields or GPUS in draft.origins)
-    keys[_written(draft, DP, "data_parallel_shard_degree")] = -1 if free else shards
-    keys[_written(draft, DP, "data_parallel_replicate_degree")] = parallel.dp // shards
-    usual = parallel.zero in (0, 3 if parallel.pp == 1 else 2)
-    policy = "default" if usual else "always" if parallel.zero == 3 else "never"
-    keys["parallelism.fsdp_reshard_after_forward"] = policy
-    keys["parallelism.pipeline_parallel_schedule"] = (
-        "Interleaved1F1B" if parallel.chunks > 1 else "1F1B"
-    )
-    return keys | _batch_keys(job, draft) | stage_keys(job, draft)
-
-
-def _recompute_keys(job: Job, _: Draft) -> Keys:
-    training = job.training
-    if training.recompute == "full" and training.recompute_fraction < 1:
-        return {_MODE: "selective", _OPTION: str(round(1 / training.recompute_fraction))}
-    return {_MODE: training.recompute} | (
-        {_OPTION: "op"} if training.recompute == "selective" else {}
-    )
-
-
-def _compile_keys(job: Job, draft: Draft) -> Keys:
-    training, key = job.training, choices.key_in_file(draft, "training.compile", *_COMPILE)
-    if key == _COMPILE[1]:
-        return {key: training.compile}
-    with_loss = training.loss == "fused" or training.compile_loss
-    if training.compile or training.loss == "fused":
-        return {key: True, _COMPONENTS: ["model"] * training.compile + ["loss"] * bool(with_loss)}
-    return {key: False}
-
-
 FORMAT = Format(
     title="torchtitan",
     framework="torchtitan",
     read=_read,
     finish=_finish,
     harmless=_HARMLESS,
-    spellings={
-        **dict.fromkeys((MICRO, ACCUM), _batch_keys),
-        **{
-            f"parallel.{name}": _layout_keys
-            for name in ("dp", "tp", "pp", "cp", "ep", "zero", "chunks")
-        },
-        **dict.fromkeys((RECOMPUTE, "training.recompute_fraction"), _recompute_keys),
-        "training.seq_len": "training.seq_len",
-        "training.eval_batch": "validation.local_batch_size",
-        **dict.fromkeys(("training.compile", "training.compile_loss"), _compile_keys),
-        "parallel.split_logits": lambda job, _: {
-            "parallelism.disable_loss_parallel": job.parallel.split_logits is False
-        },
-        "training.offload": lambda job, _: {
-            "training.enable_cpu_offload": bool(job.training.offload)
-        },
-    },
+    spellings=SPELLINGS,
+    refusals=refusals,
     choices={
         ZERO: (0, 2, 3),
         "parallel.engine": ("ddp", "fsdp2"),

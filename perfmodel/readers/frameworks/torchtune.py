@@ -2,31 +2,18 @@
 
 import re
 
-from perfmodel.readers.config_keys import ConfigKeys, Format, Keys, Unmodelled
-from perfmodel.readers.frameworks import choices, fsdp, images, trainer
+from perfmodel.readers.config_keys import ConfigKeys, Format, Unmodelled
+from perfmodel.readers.frameworks import choices, fsdp, images, torchtune_keys, trainer
 from perfmodel.readers.frameworks.choices import METHOD, TARGETS
 from perfmodel.readers.frameworks.frozen import FROZEN, settle_frozen
+from perfmodel.readers.frameworks.torchtune_keys import BUILDER, LENGTHS, LOSS_CLASS
 from perfmodel.readers.merge import ACCUM, DP, GPUS, MICRO, RECOMPUTE, SEQ_LEN, whole_number
 from perfmodel.readers.model_choice import model_of
 from perfmodel.spec.draft import Draft
-from perfmodel.spec.job import Job
 from perfmodel.spec.model import Model
 from perfmodel.spec.models import find_model
-from perfmodel.spec.spellings import LORA_ROLES, lora_targets
+from perfmodel.spec.spellings import lora_targets
 
-BUILDER = "model._component_"
-_LOSS, _CHUNKED_LOSS = "loss._component_", "torchtune.modules.loss.LinearCrossEntropyLoss"
-_LENGTHS = ("tokenizer.max_seq_len", "dataset.max_seq_len")
-_OPTIMIZERS = {
-    "adamw": "torch.optim.AdamW",
-    "adamw-8bit": "bitsandbytes.optim.AdamW8bit",
-    "paged-adamw": "bitsandbytes.optim.PagedAdamW",
-    "paged-adamw-8bit": "bitsandbytes.optim.PagedAdamW8bit",
-    "adamw-4bit": "torchao.optim.AdamW4bit",
-    "muon": "torch.optim.Muon",
-    "adafactor": "torch.optim.Adafactor",
-    "sgd": "torch.optim.SGD",
-}
 _SHAPE = {
     "layers": "num_layers",
     "hidden": "embed_dim",
@@ -64,10 +51,10 @@ def _read(config: ConfigKeys) -> None:
         raise config.refusal("optimizer", message)
     _follow_references(config)
     _read_model(config)
-    if not config.take(SEQ_LEN, *_LENGTHS):
-        trainer.guess_length(config, _LENGTHS[0])
+    if not config.take(SEQ_LEN, *LENGTHS):
+        trainer.guess_length(config, LENGTHS[0])
     elif not config.flag("dataset.packed"):
-        trainer.note_unpacked(config, _LENGTHS[0])
+        trainer.note_unpacked(config, LENGTHS[0])
     micro = config.take(MICRO, "batch_size")
     config.take(ACCUM, "gradient_accumulation_steps", default=1)
     if config.on("run_val_every_n_steps") and not config.take(
@@ -147,16 +134,18 @@ def _read_optimizer(config: ConfigKeys) -> None:
 
 
 def _read_loss(config: ConfigKeys) -> None:
-    loss = config.word(_LOSS)
+    loss = config.word(LOSS_CLASS)
     if loss:
         config.put(
-            "training.loss", "chunked" if re.search("linear|chunked", loss) else "standard", _LOSS
+            "training.loss",
+            "chunked" if re.search("linear|chunked", loss) else "standard",
+            LOSS_CLASS,
         )
     if re.search("(dpo|rso|simpo|ipo)loss", loss):
-        config.put("training.objective", "dpo", _LOSS)
-        config.put("training.reference_free", "simpo" in loss or None, _LOSS)
+        config.put("training.objective", "dpo", LOSS_CLASS)
+        config.put("training.reference_free", "simpo" in loss or None, LOSS_CLASS)
     elif loss and not re.search("crossentropy|cewith", loss):
-        config.unmodelled(_LOSS, "this loss is taken as cross-entropy")
+        config.unmodelled(LOSS_CLASS, "this loss is taken as cross-entropy")
 
 
 def _read_recomputation(config: ConfigKeys) -> None:
@@ -181,8 +170,8 @@ def _read_layout(config: ConfigKeys) -> None:
         config.put("parallel.zero", 2, "fsdp_reshard_after_forward")
     if (config.take("parallel.tp", "tensor_parallel_dim") or 1) > 1:
         config.assume("parallel.sp", True)
-        if "linear" not in (config.word(_LOSS) or "linear"):  # only that loss splits the head
-            config.put("parallel.split_logits", False, _LOSS)
+        if "linear" not in (config.word(LOSS_CLASS) or "linear"):  # only that loss splits the head
+            config.put("parallel.split_logits", False, LOSS_CLASS)
     config.take("parallel.cp", "context_parallel_dim")
     shards = config.number("data_parallel_shard_dim") or -1
     if shards > 0:
@@ -219,44 +208,20 @@ def _finish(config: ConfigKeys, draft: Draft) -> None:
         if model.experts and whole and not choices.is_before_hopper(draft):
             draft.fields.setdefault(choices.GROUPED, True)
     fsdp.settle_replicas(draft, config.number("data_parallel_replicate_dim"))
-    if "single_device" in config.sources[0].name and (whole_number(draft.fields, GPUS) or 1) > 1:
+    config.remember(draft, torchtune_keys.REMEMBERED)
+    several = (whole_number(draft.fields, GPUS) or 1) > 1
+    if not several and config.flag("fsdp_cpu_offload"):
+        kept = ("activations",) * bool(config.flag("enable_activation_offloading"))
+        config.ask(
+            "The single-device recipes ignore fsdp_cpu_offload: it counts only if a distributed "
+            "one is launched on this GPU.",
+            {"training.offload": kept, "parallel.zero": 0},
+        )
+    if several and "single_device" in config.sources[0].name:
         draft.warnings.append(
             "This config is named for a single-device recipe. On several GPUs it is taken as the "
             "distributed one, which shards with FSDP2."
         )
-
-
-def _runs(job: Job, draft: Draft) -> bool:
-    training = job.training
-    if training.optimizer_in_backward and training.grad_accum > 1:
-        return False
-    if "activations" in training.offload and training.recompute == "none":
-        return False
-    return trainer.has_loss(job, draft) and (training.method == "full" or job.parallel.tp == 1)
-
-
-def _method_keys(job: Job, draft: Draft) -> Keys:
-    name = str(draft.fields.get("model.name", "MODEL"))
-    family = re.sub(r"_(scout|maverick|mini|\d+(_\d+)?b).*", "", name)
-    prefix = "" if job.training.method == "full" else f"{job.training.method}_"
-    return {BUILDER: f"torchtune.models.{family}.{prefix}{name}"}
-
-
-def _target_keys(job: Job, _: Draft) -> Keys:
-    roles = choices.roles_of(job)
-    if not roles:
-        return {}
-    modules = [
-        "output_proj" if role == "o" else f"{role}_proj" for role in LORA_ROLES[:4] if role in roles
-    ]
-    return {"model.lora_attn_modules": modules, "model.apply_lora_to_mlp": "up" in roles}
-
-
-def _offload_keys(job: Job, _: Draft) -> Keys:
-    return {
-        "enable_activation_offloading": "activations" in job.training.offload,
-        "fsdp_cpu_offload": bool({"optimizer", "params"} & {*job.training.offload}),
-    }
 
 
 FORMAT = Format(
@@ -265,32 +230,9 @@ FORMAT = Format(
     read=_read,
     finish=_finish,
     harmless=_HARMLESS,
-    spellings={
-        MICRO: "batch_size",
-        ACCUM: "gradient_accumulation_steps",
-        SEQ_LEN: " ".join(_LENGTHS),
-        "training.eval_batch": "batch_size_val",
-        "training.compile": "compile compile.model",
-        "training.optimizer_in_backward": "optimizer_in_bwd",
-        "training.optimizer": lambda job, _: {
-            "optimizer._component_": _OPTIMIZERS[job.training.optimizer],
-            **({} if job.training.optimizer == "adamw" else {"optimizer.fused": None}),
-        },
-        RECOMPUTE: lambda job, _: {
-            "enable_activation_checkpointing": job.training.recompute != "none"
-        },
-        "training.loss": lambda job, _: {
-            _LOSS: _CHUNKED_LOSS if job.training.loss == "chunked" else "torch.nn.CrossEntropyLoss"
-        },
-        "training.offload": _offload_keys,
-        METHOD: _method_keys,
-        "training.quantization": _method_keys,
-        "training.lora_rank": "model.lora_rank",
-        TARGETS: _target_keys,
-        "parallel.zero": lambda job, _: {"fsdp_reshard_after_forward": job.parallel.zero != 2},
-        "parallel.tp": "tensor_parallel_dim",
-        "parallel.cp": "context_parallel_dim",
-    },
+    spellings=torchtune_keys.SPELLINGS,
     choices={**trainer.WITHOUT_MUON, "parallel.zero": (2, 3), "parallel.engine": ("fsdp2",)},
-    runs=_runs,
+    refusals=torchtune_keys.refusals,
+    companions=torchtune_keys.companions,
+    launch_note=torchtune_keys.launch_note,
 )

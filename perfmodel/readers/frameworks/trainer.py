@@ -1,7 +1,7 @@
 """Hugging Face's TrainingArguments, which TRL, LLaMA-Factory and axolotl build on."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator
 
 from perfmodel.readers.config_keys import ConfigKeys, Keys, Spelling, Unmodelled
 from perfmodel.readers.formats import COMMAND_LINE
@@ -10,6 +10,7 @@ from perfmodel.readers.frameworks.choices import read_optimizer
 from perfmodel.readers.merge import ACCUM, GPUS, MICRO, PRECISION, RECOMPUTE, SEQ_LEN, whole_number
 from perfmodel.spec.draft import Draft
 from perfmodel.spec.errors import NotModelled
+from perfmodel.spec.gpus import gpu_of
 from perfmodel.spec.job import Job
 
 CHECKPOINTING = ("gradient_checkpointing", "activation_checkpointing")
@@ -186,16 +187,16 @@ def in_file(draft: Draft, name: str, keys: Keys) -> Keys:
     return keys if file == draft.name else {f"{file}: {key}": item for key, item in keys.items()}
 
 
-def sharding_keys(job: Job, draft: Draft, shipped: Mapping[object, str] | None = None) -> Keys:
-    """Change the engine's config where it stands, or else name one.
+def sharding_keys(job: Job, draft: Draft) -> Keys:
+    """Change the engine's config where it stands, or else write one out in the main file.
 
-    `shipped` gives a framework's own DeepSpeed files, by stage and offloaded kinds.
+    The DeepSpeed files that frameworks ship are not named: they are not installed with them.
     """
     engine, origin = job.parallel.engine, draft.origins.get("parallel.engine")
     was = draft.fields.get("parallel.engine")
     keys: Keys = {}
     if origin and origin.file != COMMAND_LINE and origin.key != "parallel.engine":
-        if engine == was or (engine == "ddp" and was == "fsdp1" and not job.parallel.zero):
+        if engine == was:
             if origin.key == accelerate.STAGE:
                 keys = accelerate.sharding_keys(job, draft)
             elif was == "deepspeed":
@@ -208,19 +209,30 @@ def sharding_keys(job: Job, draft: Draft, shipped: Mapping[object, str] | None =
         else:
             keys = in_file(draft, "parallel.engine", {"distributed_type": "MULTI_GPU"})
     if engine == "deepspeed":
-        offload = tuple(kind for kind in job.training.offload if kind != "activations")
-        path = (shipped or {}).get((job.parallel.zero, *offload))
-        keys["deepspeed"] = path or deepspeed.whole_config(job)
+        keys["deepspeed"] = deepspeed.whole_config(job)
     elif engine != "ddp":
         keys |= fsdp.sharding_keys(job, draft, "fsdp")
         version = "fsdp_version" if draft.formats[0] == "axolotl" else "fsdp_config.version"
-        keys[version] = int(engine[-1])
+        keys |= {version: int(engine[-1]), "fsdp_config.auto_wrap_policy": "TRANSFORMER_BASED_WRAP"}
     return keys
 
 
-def has_loss(job: Job, _: Draft) -> bool:
+def has_loss(job: Job) -> bool:
     """A loss over pairs needs the logits, which a chunked loss never makes."""
     return job.training.objective != "dpo" or job.training.loss == "standard"
+
+
+def is_zero3(job: Job) -> bool:
+    return (job.parallel.engine, job.parallel.zero) == ("deepspeed", 3)
+
+
+def refusals(job: Job) -> Iterator[str]:
+    """Of the libraries under every trainer that is built on transformers."""
+    gpu = gpu_of(job.hardware)
+    if job.training.attention == "flash" and gpu.vendor == "nvidia" and not gpu.bf16:
+        yield "FlashAttention before Ampere"
+    if job.parallel.tp > 1 and is_zero3(job):
+        yield "tensor parallelism under ZeRO-3"
 
 
 def quantization_keys(job: Job) -> Keys:
@@ -234,9 +246,10 @@ def optimizer_name(job: Job) -> str:
 
 def checkpointing_keys(job: Job, draft: Draft, key: str, inverted: bool = False) -> Keys:
     on, origin = job.training.recompute != "none", draft.origins.get(RECOMPUTE)
-    if origin and origin.key.startswith("fsdp_config."):
-        return in_file(draft, RECOMPUTE, {origin.key: on})
-    return {key: on != inverted}
+    if origin and origin.key.startswith("fsdp_config.") and job.parallel.engine.startswith("fsdp"):
+        return in_file(draft, RECOMPUTE, {origin.key: on}) | ({} if on else {key: inverted})
+    keys = {origin.key: on} if origin and origin.key in CHECKPOINTING else {}
+    return keys | {key: on != inverted}
 
 
 SPELLINGS: dict[str, Spelling] = {

@@ -2,29 +2,31 @@
 
 import re
 
-from perfmodel.readers.config_keys import ConfigKeys, Format, Keys, Unmodelled
-from perfmodel.readers.frameworks import accelerate, adapters, choices, images, trainer
-from perfmodel.readers.frameworks.choices import METHOD, TARGETS, key_in_file
+from perfmodel.readers.config_keys import ConfigKeys, Format, Unmodelled
+from perfmodel.readers.frameworks import accelerate, adapters, choices, images, trainer, trl_keys
+from perfmodel.readers.frameworks.choices import METHOD, TARGETS
 from perfmodel.readers.frameworks.frozen import trains_weights
 from perfmodel.readers.frameworks.trainer import CHECKPOINTING
+from perfmodel.readers.frameworks.trl_keys import (
+    ADAPTED,
+    ATTENTION,
+    LENGTHS,
+    LOAD,
+    MODULES,
+    PARAMETERS,
+    SCRIPT_LENGTHS,
+)
 from perfmodel.readers.merge import LOSS, PRECISION, RECOMPUTE, SEQ_LEN
 from perfmodel.readers.model_choice import model_of
 from perfmodel.spec.draft import Draft
-from perfmodel.spec.job import Job
 from perfmodel.spec.model import Model
 
-LOAD = "training.load_dtype"
-_SCRIPT_LENGTHS = ("block_size", "model_max_length", "max_source_length", "seq_length")
-_LENGTHS = ("max_length", "max_seq_length", *_SCRIPT_LENGTHS)
 _DTYPES = ("dtype", "torch_dtype", "model_init_kwargs.dtype", "model_init_kwargs.torch_dtype")
-_ATTENTION = ("attn_implementation", "model_init_kwargs.attn_implementation")
 _EXPERTS = "model_init_kwargs.experts_implementation"
-_MODULES, _PARAMETERS = "lora_target_modules", "lora_target_parameters"
 _NAMES = ("model_name_or_path", "model_name", "model_id")
 _DEFAULT_LENGTH = 1024
 # TRL's own spellings first, then those of the scripts in peft, Qwen, FastChat and LLaVA.
 _FLASH = ("use_flash_attention_2", "use_flash_attn")
-_ADAPTED = ("use_peft", "use_peft_lora", "use_lora", "lora_enable")
 _QUANTISED = {
     **dict.fromkeys(("load_in_4bit", "use_4bit_quantization", "q_lora", "use_qlora"), "nf4"),
     **dict.fromkeys(("load_in_8bit", "use_8bit_quantization"), "int8"),
@@ -66,7 +68,7 @@ def _is_trl(config: ConfigKeys) -> bool:
     if any(re.fullmatch(_TRL_KEYS, key) for key in config.values):
         return True
     keys = config.values.keys()
-    return "model_name_or_path" in keys and keys.isdisjoint((*_SCRIPT_LENGTHS, "task_name"))
+    return "model_name_or_path" in keys and keys.isdisjoint((*SCRIPT_LENGTHS, "task_name"))
 
 
 def _read(config: ConfigKeys) -> None:
@@ -86,7 +88,7 @@ def _read(config: ConfigKeys) -> None:
             config.offload(f"{key}_kwargs.offload", "activations")
     if config.flag("activation_offloading"):
         config.offload("activation_offloading", "activations")
-    if not choices.read_attention(config, *_ATTENTION) and config.flag(*_FLASH):
+    if not choices.read_attention(config, *ATTENTION) and config.flag(*_FLASH):
         config.put("training.attention", "flash", *_FLASH)
     choices.read_experts(config, _EXPERTS)
     _read_precision(config, trl)
@@ -141,16 +143,16 @@ def _read_objective(config: ConfigKeys, trl: bool) -> bool:
 
 def _read_length(config: ConfigKeys, trl: bool, paired: bool) -> None:
     unlimited = any(source.data.get("max_length", 0) is None for source in config.sources)
-    key = config.key(*_LENGTHS)
+    key = config.key(*LENGTHS)
     length = config.take(
-        SEQ_LEN, *_LENGTHS, default=_DEFAULT_LENGTH if trl and not unlimited else None
+        SEQ_LEN, *LENGTHS, default=_DEFAULT_LENGTH if trl and not unlimited else None
     )
     if not length:
         trainer.guess_length(config, "max_length" if trl else "the config")
     if key == "max_source_length":
         config.take("training.target_len", "max_target_length")
     if length and key != "block_size" and (paired or not config.flag("packing")):
-        trainer.note_unpacked(config, key or _LENGTHS[0])
+        trainer.note_unpacked(config, key or LENGTHS[0])
     config.skip("packing")
 
 
@@ -179,7 +181,7 @@ def _read_adapters(config: ConfigKeys, name: object, trl: bool) -> None:
     kinds = {**_QUANTISED, "bits": {4: "nf4", 8: "int8"}.get(config.number("bits") or 0)}
     quantised = [key for key in _QUANTISED if config.flag(key)] + ["bits"] * bool(kinds["bits"])
     quantization = kinds[quantised[0]] if quantised else choices.quantization_in(name)
-    adapted, rank = config.flag(*_ADAPTED), config.key("lora_r", "lora_rank")
+    adapted, rank = config.flag(*ADAPTED), config.key("lora_r", "lora_rank")
     implied = rank and (quantised or "lora" in config.word("launcher.command"))
     if not (adapted or (adapted is None and implied)):
         if quantised and "training.method" not in config.given:
@@ -195,12 +197,12 @@ def _read_adapters(config: ConfigKeys, name: object, trl: bool) -> None:
         frozen = {"spectrum_config_path": "most weights are frozen"}
         config.unmodelled_if_on(frozen, choices.FEWER_TRAINED)
         return
-    choices.put_adapters(config, quantization, *_ADAPTED)
+    choices.put_adapters(config, quantization, *ADAPTED)
     if quantization == "nf4" and config.word(key := "bnb_4bit_compute_dtype").endswith("32"):
         config.unmodelled(key, "the quantised layers are taken to compute in 16 bits")
     config.take("training.lora_rank", "lora_r", "lora_rank", default=16)
     config.take("training.lora_dropout", "lora_dropout", default=0.05)
-    if not adapters.read_targets(config, _MODULES, _PARAMETERS):
+    if not adapters.read_targets(config, MODULES, PARAMETERS):
         config.assume(TARGETS, "qv", "lora_target_modules: q_proj and v_proj")
     adapters.read_saved_modules(config, "lora_modules_to_save")
 
@@ -228,16 +230,18 @@ def _settle_trained(config: ConfigKeys, draft: Draft, model: Model) -> None:
     """TRL freezes no tower, and leaves an image's size to the model's processor."""
     whole = trains_weights(draft)
     if not whole:
-        adapters.settle_layers(config, draft, model, _MODULES, _PARAMETERS)
-        choices.settle_quantization(config, draft, model, _PARAMETERS, _EXPERTS)
+        adapters.settle_layers(config, draft, model, MODULES, PARAMETERS)
+        choices.settle_quantization(config, draft, model, PARAMETERS, _EXPERTS)
     named = (*_NAMES, "dataset_name", "launcher.command")
     sign = next((key for key in named if images.is_named_for_vision(config, key)), None)
-    trained = whole or adapters.adapts_tower(config, draft, model, _MODULES)
+    trained = whole or adapters.adapts_tower(config, draft, model, MODULES)
     images.settle_images(config, draft, model, sign=sign, trained=trained)
 
 
 def _finish(config: ConfigKeys, draft: Draft) -> None:
     accelerate.finish(config, draft)
+    if config.sources[0].path:
+        config.remember(draft, trl_keys.REMEMBERED)
     fields, half = draft.fields, "fp16" if "fp16" in str(draft.fields.get(PRECISION)) else "bf16"
     if not any(name.startswith("model.") for name in fields):
         how = "--model NAME" if config.sources[0].path else "model=..."
@@ -264,54 +268,13 @@ def _finish(config: ConfigKeys, draft: Draft) -> None:
         )
 
 
-def _method_keys(job: Job, draft: Draft) -> Keys:
-    key = key_in_file(draft, METHOD, *_ADAPTED)
-    keys = {key: job.training.method != "full", **trainer.quantization_keys(job)}
-    return keys | choices.dropout_keys(job, "lora_dropout")
-
-
-def _target_keys(job: Job, _: Draft) -> Keys:
-    everything = job.training.lora_targets == "all-linear"
-    return {
-        _MODULES: "all-linear" if everything else adapters.module_names(job),
-        _PARAMETERS: adapters.parameter_names(job),
-    }
-
-
-def _offload_keys(job: Job, draft: Draft) -> Keys:
-    keys = trainer.sharding_keys(job, draft)
-    return keys | {"activation_offloading": "activations" in job.training.offload}
-
-
-def _loss_keys(job: Job, draft: Draft) -> Keys:
-    chunked = job.training.loss == "chunked"
-    key = key_in_file(draft, LOSS, *trainer.LIGER, "loss_type")
-    if key == "loss_type" or (not chunked and LOSS not in draft.origins):
-        return {"loss_type": "chunked_nll" if chunked else "nll"}
-    return {key: chunked}
-
-
 FORMAT = Format(
     title="TRL",
     framework="transformers",
     read=_read,
     finish=_finish,
     harmless=f"{trainer.HARMLESS} {_HARMLESS}",
-    spellings={
-        **trainer.SPELLINGS,
-        **dict.fromkeys(trainer.SHARDING_FIELDS, _offload_keys),
-        SEQ_LEN: " ".join(_LENGTHS),
-        RECOMPUTE: lambda job, draft: trainer.checkpointing_keys(
-            job, draft, key_in_file(draft, RECOMPUTE, *CHECKPOINTING)
-        ),
-        LOSS: _loss_keys,
-        "training.attention": lambda job, _: {
-            _ATTENTION[0]: trainer.ATTENTION_NAMES[job.training.attention]
-        },
-        METHOD: _method_keys,
-        "training.quantization": _method_keys,
-        "training.lora_rank": "lora_r lora_rank",
-        TARGETS: _target_keys,
-    },
+    spellings=trl_keys.SPELLINGS,
     choices=trainer.WITHOUT_MUON,
+    refusals=trl_keys.refusals,
 )
