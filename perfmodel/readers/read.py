@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from perfmodel.readers.formats import COMMAND_LINE, FRAGMENT, JOB, LAUNCHERS, MODEL_CONFIG, TITLES
 from perfmodel.readers.merge import merge
 from perfmodel.readers.model_choice import settle_model, shape_draft
-from perfmodel.readers.source import Source, load, script_at
+from perfmodel.readers.source import Source, load, log_at, script_at
 from perfmodel.spec.draft import Draft, Origin
 from perfmodel.spec.errors import InvalidJob, shown
 from perfmodel.spec.fields import FIELDS, SECTIONS, flatten
@@ -34,9 +34,17 @@ def read(
 
 
 def load_all(source: str | os.PathLike[str] | Mapping[str, Any] | Source) -> list[Source]:
-    """The source; for a launch script, the configs that it launches and then its own flags."""
+    """The source; for a launch script, the configs that it launches and then its own flags.
+
+    For a log, it is the config that it prints.
+    """
     if isinstance(source, Source):
         return [source]
+    if isinstance(source, str | os.PathLike) and (path := log_at(source)):
+        from perfmodel.readers.printed import log_text, printed_sources
+
+        if printed := printed_sources(log_text(path), path):
+            return printed
     if isinstance(source, str | os.PathLike) and (path := script_at(source)):
         from perfmodel.readers.scripts.launch_script import script_sources
 
@@ -57,6 +65,9 @@ def _read(sources: Sequence[Source], overrides: Mapping[str, object]) -> Draft:
         from perfmodel.readers.framework_files import merge_frameworks
 
         merge_frameworks(draft, sources, layers)
+        # A dump has hundreds of defaults that no reader knows, and none of them was asked for.
+        ends = tuple(f"(in {item.name}; unknown to perfmodel)" for item in sources if item.is_dump)
+        draft.unmodelled = [line for line in draft.unmodelled if not line.endswith(ends)]
     else:
         for layer in filter(None, layers):
             merge(draft, layer)

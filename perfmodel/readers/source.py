@@ -26,6 +26,7 @@ class Source(Struct, frozen=True):
     path: Path | None = None
     is_script: bool = False
     named: dict[str, "Source | None"] = field(default_factory=dict)  # see `load_named`
+    is_dump: bool = False  # printed by its framework, with every default
 
     @property
     def folder(self) -> Path | None:
@@ -78,6 +79,13 @@ def script_at(name: str | os.PathLike[str]) -> Path | None:
         return None
     is_script = suffix in _SCRIPT_SUFFIXES or re.match(r"\s*(#!|--[a-z])", read_text(path))
     return path if is_script else None
+
+
+def log_at(name: str | os.PathLike[str]) -> Path | None:
+    """The file of this name, if its suffix leaves open that it is a log."""
+    path = _expanded(name)
+    is_config = path.suffix.lower() in {*_DOCUMENT_SUFFIXES, *_SCRIPT_SUFFIXES}
+    return path if not is_config and _is_file(path) else None
 
 
 def _expanded(path: str | os.PathLike[str]) -> Path:

@@ -93,7 +93,7 @@ _MEMORY_WORDS = {"peak", "max", "gpu", "cuda", "torch", "mem", "memory", "vram",
 _MEMORY_KINDS = {"allocated": "allocated", "alloc": "allocated", "reserved": "reserved"}
 _MEMORY_KINDS |= {"device": "device", "smi": "device", "nvidia": "device"}
 _IN_GIB = {"gib": 1, "gb": 1, "mib": 2**-10, "mb": 2**-10, "bytes": 2**-30}
-_UNFINISHED = re.compile("running|pending|queued|scheduled", re.IGNORECASE)
+UNFINISHED = re.compile("running|pending|queued|scheduled", re.IGNORECASE)
 _TRACKERS = re.compile(r"^((params?|config|metrics?|summary|args|train|perf)[./])+")
 
 _TOPICS = (
@@ -206,7 +206,7 @@ def _switch(name: str) -> Meaning | None:
         return Meaning(field, lambda cell: on if as_bool(cell) else None, otherwise=off)
 
     if re.fullmatch("(run_|job_)?(status|state|result)|outcome", name):
-        return Meaning(OUTCOME, lambda cell: None if _UNFINISHED.fullmatch(str(cell)) else cell)
+        return Meaning(OUTCOME, lambda cell: None if UNFINISHED.fullmatch(str(cell)) else cell)
     if bits := re.fullmatch("load_in_([48])_?bit", name):
         kind = "nf4" if bits[1] == "4" else "int8"
         return Meaning("training.quantization", lambda cell: kind if as_bool(cell) else None)

@@ -7,7 +7,7 @@ or an unknown key in `measured`.
 import difflib
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -36,6 +36,8 @@ from perfmodel.spec.fields import FIELDS, coerce, flatten
 from perfmodel.spec.run import DATE, as_date
 from perfmodel.spec.values import as_float
 
+Placed = Sequence[tuple[Any, dict[str, Any]]]  # runs, each after its line
+
 METADATA = "metadata"
 _FIELDS = (*FIELDS, *(f"measured.{key}" for key in MEASURED_KEYS))
 _PLAIN_BATCH = re.compile("(train_)?(batch(_?size)?|bsz?)")
@@ -52,6 +54,7 @@ class _Row:
     def __init__(self, place: str, run: dict[str, Any]) -> None:
         self.place, self.run = place, run
         self.fields: dict[str, Any] = {}
+        self.problem: str | None = None  # why it is skipped
         self.by_columns: set[str] = set()  # the fields that were given under other names
         self.others = {key: cell for key, cell in run.items() if key not in OWN_KEYS}
         with suppress(ValueError, AttributeError, KeyError):  # told of when the run is parsed
@@ -115,16 +118,16 @@ class _Column(Struct):
     question: str | None = None
 
 
-def read_columns(runs: Mapping[str, dict[str, Any]], state: ImportState) -> None:
+def read_columns(runs: Placed, unit: str, state: ImportState) -> Placed:
     """Move what is understood to its field, in place. Raises with every question that is left.
 
-    The runs are given by where they stand, such as `line 2`.
+    Returns the runs that are not skipped.
     """
-    rows = [_Row(place, run) for place, run in runs.items()]
+    rows = [_Row(f"{unit} {line}", run) for line, run in runs]
     columns = _columns_of(rows, state)
     for column in sorted(columns, key=lambda column: not column.is_chosen):
         if column.meaning and not column.meaning.times:
-            _read(column, column.meaning)
+            _read(column, column.meaning, state.skip_bad)
     for column in columns:
         if column.is_read and column.meaning and column.meaning.otherwise:
             for row in column.rows:
@@ -135,12 +138,16 @@ def read_columns(runs: Mapping[str, dict[str, Any]], state: ImportState) -> None
     for count in (NODES, GPUS):
         for column in columns:
             if column.meaning and column.meaning.times == count:
-                _read(column, column.meaning)
+                _read(column, column.meaning, state.skip_bad)
     for column in columns:
         if not column.is_chosen and _is_micro_batch(column):
             column.meaning = Meaning(MICRO, remark="is taken as the batch of one GPU")
-            _read(column, column.meaning)
+            _read(column, column.meaning, state.skip_bad)
     _report(columns, state)
+    for row in rows:
+        if row.problem:
+            state.refuse(f"{row.place}: {row.problem}.")
+    return [run for run, row in zip(runs, rows, strict=True) if not row.problem]
 
 
 def _columns_of(rows: list[_Row], state: ImportState) -> list[_Column]:
@@ -185,7 +192,7 @@ def _report(columns: list[_Column], state: ImportState) -> None:
         state.warnings[f"These columns are kept as metadata, unread: {listed}{more}."] += 1
 
 
-def _read(column: _Column, meaning: Meaning) -> None:
+def _read(column: _Column, meaning: Meaning, skip_bad: bool) -> None:
     """A column that only repeats a field stays metadata, so that the runs keep their identity."""
     field = meaning.field
     alike = SPEEDS if field in SPEEDS else [field]
@@ -193,23 +200,32 @@ def _read(column: _Column, meaning: Meaning) -> None:
     is_a_rival = field not in SPEEDS and any(field in row.by_columns for row in column.rows)
     if repeats and not (is_a_rival or _MUST_AGREE.fullmatch(field)):
         return
-    values = []
+    values: dict[_Row, Any] = {}
+    problems: dict[_Row, str] = {}
     for row in column.rows:
-        cell = row.others[column.name]
+        cell, stated = row.others[column.name], row.fields.get(field)
         try:
-            values.append(value := _value(meaning, cell, row))
+            value = _value(meaning, cell, row)
         except ValueError as error:
-            if not repeats:  # else it is about something else
-                problem = f"looks like {field}, but {row.place} has {shown(cell)} ({error})"
-                column.question = f"{problem}. Correct or remove that row, if the rest are right"
-            return
-        stated = row.fields.get(field)
-        if None not in (value, stated) and not _agree(field, stated, value):
-            column.question = f"gives {field} {shown(value)}, but {row.place} says {shown(stated)}"
-            return
+            if repeats and not problems:  # it is about something else
+                return
+            problems[row] = (
+                f"looks like {field}, but {row.place} has {shown(cell)} ({error}). "
+                "Correct or remove that row, if the rest are right"
+            )
+            continue
+        if None in (value, stated) or _agree(field, stated, value):
+            values[row] = value
+        else:
+            problems[row] = f"gives {field} {shown(value)}, but {row.place} says {shown(stated)}"
+    if problems and not (skip_bad and values):
+        column.question = next(iter(problems.values()))
+        return
+    for row, problem in problems.items():
+        row.problem = f"{shown(column.name)} {problem.replace(row.place, 'this row')}"
     news = [
         (row, value)
-        for row, value in zip(column.rows, values, strict=True)
+        for row, value in values.items()
         if value is not None and (field not in row.fields or _names_the_cause(value, row))
     ]
     if repeats and not news:

@@ -8,17 +8,20 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from perfmodel.readers.model_choice import NamedModels
+from perfmodel.readers.printed import log_text, printed_sources
+from perfmodel.readers.source import log_at
 from perfmodel.runs import flat
 from perfmodel.runs.exchange import run_to_dict
 from perfmodel.runs.identity import digest, with_ids
 from perfmodel.runs.import_state import ImportState
 from perfmodel.runs.importers import importer_for, pco, restated
+from perfmodel.runs.logs import import_log, is_of_training
 from perfmodel.runs.sources import public_sources, restated_source
 from perfmodel.runs.tables import Row, as_row, csv_header, json_rows, parse_json
+from perfmodel.runs.trackers import exports, mlflow_server, read_tracked
 from perfmodel.spec.errors import BadInput, either
 from perfmodel.spec.files import (
     opened,
-    read_text,
     read_text_as_saved,
     unreadable,
     with_plain_line_ends,
@@ -32,24 +35,33 @@ EXPORT_SUFFIXES = (".jsonl", ".csv", ".parquet")
 
 _PARQUET_MARK = b"PAR1"
 _TABLE_SUFFIXES = (*EXPORT_SUFFIXES, ".ndjson", ".tsv")
+_LOG_SUFFIXES = (".log", ".out", ".err", ".txt")
+_NO_LOG_SUFFIXES = (*_TABLE_SUFFIXES, ".json", ".md", ".html")
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
 
 
 def read_runs(path: str | os.PathLike[str], state: ImportState | None = None) -> list[Run]:
-    """The runs in a file, or in a folder of files. One bad row refuses them all."""
-    path = Path(path)
-    if not path.is_dir():
-        return _read_file(path, state or ImportState())
-    files = _files_in(path)
+    """The runs in a file, a folder or `mlflow:EXPERIMENT`. One bad row refuses them all."""
+    state = state or ImportState()
+    state.file = os.fspath(path)
+    if not os.path.isdir(path):  # noqa: PTH112 (Path's raises on a name that is too long)
+        try:
+            return _read_file(Path(path), state)
+        except BadInput as error:
+            if not state.skip_bad:
+                raise
+            state.skipped.append(str(error))
+            return []
+    files = _files_in(Path(path), state)
     if not files:
         raise BadInput(
-            f"{path}: this folder holds no public source, and no {either(EXPORT_SUFFIXES)} file. "
-            "Name the files to read."
+            f"{path}: this folder holds no public source, no training log, and no "
+            f"{either(EXPORT_SUFFIXES)} file. Name the files to read."
         )
     return read_all(files, state)
 
 
-def read_all(paths: Iterable[Path], state: ImportState | None = None) -> list[Run]:
+def read_all(paths: Iterable[str | Path], state: ImportState | None = None) -> list[Run]:
     """The runs of several files. One that stands in two of them counts once."""
     runs = (run for path in paths for run in read_runs(path, state))
     return list({digest(run.id, run.job, run.measured): run for run in runs}.values())
@@ -80,7 +92,7 @@ def jsonl_text(runs: Iterable[Run]) -> str:
     return "".join(json.dumps(run_to_dict(run)) + "\n" for run in runs)
 
 
-def _files_in(folder: Path) -> list[Path]:
+def _files_in(folder: Path, state: ImportState) -> list[Path]:
     public = [
         path
         for source in public_sources()
@@ -92,16 +104,34 @@ def _files_in(folder: Path) -> list[Path]:
         inside = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
     except OSError as error:
         raise unreadable(folder, error) from None
-    return public or [path for path in inside if path.is_file() and _holds_runs(path)]
+    if public:
+        return public
+    tables = [] if state.job else [path for path in inside if path.is_file() and _holds_runs(path)]
+    logs = []
+    for path in sorted(folder.rglob("*")):
+        is_hidden = any(part.startswith(".") for part in path.relative_to(folder).parts)
+        if path.suffix.lower() not in _LOG_SUFFIXES or is_hidden or not path.is_file():
+            continue
+        text = log_text(path)
+        if printed_sources(text, path) or (not tables and is_of_training(text)):
+            logs.append(path)
+        elif path not in tables:
+            state.warnings[f"{path} was passed over: it shows no run with its config."] += 1
+    return tables + logs
 
 
 def _holds_runs(path: Path) -> bool:
     if path.suffix.lower() in (".txt", ".md", ".html", ".json"):
-        return path.name != "SOURCE.json" and bool(importer_for(read_text(path, MAX_BYTES)))
+        return path.name != "SOURCE.json" and bool(importer_for(log_text(path)))
     return path.suffix.lower() in _TABLE_SUFFIXES
 
 
 def _read_file(path: Path, state: ImportState) -> list[Run]:
+    if state.file.startswith(mlflow_server.PREFIX):
+        return _from_mlflow(state)
+    if state.job or _is_log(path):
+        return [import_log(path, state)]
+    skipped = len(state.skipped)
     content = _parquet_bytes(path)
     text = "" if content else read_text_as_saved(path, MAX_BYTES)
     models = NamedModels(path)
@@ -115,9 +145,28 @@ def _read_file(path: Path, state: ImportState) -> list[Run]:
     except ValueError as error:
         message = str(error).rstrip(".").removeprefix(f"{path}: ")
         raise BadInput(f"{path}: {message}.") from None
-    if not runs:
+    if not runs and len(state.skipped) == skipped:
         raise BadInput(f"{path}: there are no runs in this file. Check that it is the right one.")
     return with_ids(runs)
+
+
+def _is_log(path: Path) -> bool:
+    if path.suffix.lower() in _NO_LOG_SUFFIXES or not log_at(path):
+        return False
+    text = log_text(path)
+    return not importer_for(text) and bool(printed_sources(text, path))
+
+
+def _from_mlflow(state: ImportState) -> list[Run]:
+    if state.job:
+        raise BadInput("--job is for logs. Give what a tracker lacks with --gpu, --model or --set.")
+    try:
+        found = mlflow_server.experiment_runs(state.file.removeprefix(mlflow_server.PREFIX))
+        if not found:
+            raise BadInput("this experiment has no runs. Check that it is the right one")
+        return read_tracked([(run.id, run) for run in found], "run", state, NamedModels())
+    except ValueError as error:
+        raise BadInput(f"{state.file}: {str(error).rstrip('.')}.".replace("?.", "?")) from None
 
 
 def _from_text(as_saved: str, state: ImportState, models: NamedModels) -> list[Run]:
@@ -132,19 +181,23 @@ def _from_text(as_saved: str, state: ImportState, models: NamedModels) -> list[R
         return importer.read(text)
     if is_json:
         return _from_json(text, state, models)
-    if flat.has_job_columns(csv_header(text), state):
-        return flat.read_csv(as_saved, state, models)
+    header = csv_header(text)
+    if exports.is_export(header):
+        tracked = [(line, exports.tracked_in(row)) for line, row in flat.read_csv(as_saved, state)]
+        return read_tracked(tracked, "line", state, models)
+    if flat.has_job_columns(header, state):
+        return flat.read_rows(header, flat.read_csv(as_saved, state), "line", state, models)
     raise ValueError(
         "this is no format of runs that perfmodel knows. Give JSON lines with `job` and "
-        "`measured`, or CSV or Parquet with job fields as columns. For a training log, add --job "
-        "with its job file"
+        "`measured`, or CSV or Parquet with job fields as columns. For a training log that doesn't "
+        "print its config, add --job with its job file"
     )
 
 
 def _from_json(text: str, state: ImportState, models: NamedModels) -> list[Run]:
     first_line = text.lstrip().partition("\n")[0].rstrip()
     if first_line.startswith("{") and first_line != "{":
-        return flat.parse_runs(list(json_rows(text)), "line", state, models)
+        return flat.parse_runs(list(json_rows(text, refuse=state.refuse)), "line", state, models)
     document = parse_json(text)  # one run, or a list of them, spread over many lines
     items = document if isinstance(document, list) else [document]
     rows = (as_row(item if isinstance(item, dict) else {}, 1) for item in items)

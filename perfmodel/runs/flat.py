@@ -9,7 +9,7 @@ from typing import Any
 
 from perfmodel.readers.model_choice import NamedModels
 from perfmodel.runs.column_names import Meaning, meaning_of, own_field
-from perfmodel.runs.columns import meaning_for, read_columns
+from perfmodel.runs.columns import Placed, meaning_for, read_columns
 from perfmodel.runs.exchange import OWN_KEYS, parse_run, run_to_dict
 from perfmodel.runs.import_state import ImportState
 from perfmodel.runs.measured import MEASURED_KEYS
@@ -19,7 +19,7 @@ from perfmodel.spec.fields import FIELDS, flatten
 from perfmodel.spec.run import Run
 
 Place = tuple[str, str]  # the part of a run ("" for its top), and the key in it
-Rows = Sequence[tuple[int, Row]]
+Rows = Sequence[tuple[Any, Row]]  # each after its line
 
 _HELD_AS_JSON = ("job", "measured", "assumed", "set_aside", "metadata")
 # Our names for a kind of loss and for whose memory it is, and everyone's for two other things.
@@ -32,37 +32,41 @@ _DECIMAL_COMMA = re.compile(r"\d+,\d+")
 
 
 def has_job_columns(columns: Iterable[str], state: ImportState) -> bool:
-    return any(name == "job" or _field(name, state) in FIELDS for name in columns)
+    return any(name == "job" or field_of(name, state) in FIELDS for name in columns)
 
 
-def read_csv(text: str, state: ImportState, models: NamedModels) -> list[Run]:
-    rows = list(csv_rows(text))
+def read_csv(text: str, state: ImportState) -> Rows:
+    rows = list(csv_rows(text, state.refuse))
     for _, row in rows:
         for name, cell in row.items():
             if cell.startswith("'") and _FORMULA.match(cell):
                 row[name] = cell[1:]
-    header = csv_header(text)
     if has_semicolons(text):
-        figures = [name for name in header if _field(name, state).startswith("measured.")]
+        figures = [
+            name for name in csv_header(text) if field_of(name, state).startswith("measured.")
+        ]
         _read_decimal_commas(rows, figures)
-    return read_rows(header, rows, "line", state, models)
+    return rows
 
 
 def read_rows(
     columns: Sequence[str], rows: Rows, unit: str, state: ImportState, models: NamedModels
 ) -> list[Run]:
+    return parse_runs(nested_rows(columns, rows, unit, state), unit, state, models)
+
+
+def nested_rows(columns: Sequence[str], rows: Rows, unit: str, state: ImportState) -> Placed:
+    """The rows in the exchange form."""
     places = {name: _place(name, rows, state) for name in columns if name}
     _refuse_twins(places)
-    runs = each_row(rows, lambda row: _nested(row, places), unit)
-    return parse_runs(list(zip((line for line, _ in rows), runs, strict=True)), unit, state, models)
+    lined = ((line, (line, row)) for line, row in rows)
+    return each_row(lined, lambda at: (at[0], _nested(at[1], places)), unit, state.refuse)
 
 
-def parse_runs(
-    rows: Sequence[tuple[int, dict[str, Any]]], unit: str, state: ImportState, models: NamedModels
-) -> list[Run]:
+def parse_runs(rows: Placed, unit: str, state: ImportState, models: NamedModels) -> list[Run]:
     """Runs in the exchange form, each with its line."""
-    read_columns({f"{unit} {line}": run for line, run in rows}, state)
-    return each_row(rows, lambda run: parse_run(run, models, state), unit)
+    rows = read_columns(rows, unit, state)
+    return each_row(rows, lambda run: parse_run(run, models, state), unit, state.refuse)
 
 
 def as_columns(runs: Sequence[Run]) -> dict[str, list[Any]]:
@@ -102,7 +106,7 @@ def _flat(run: Run) -> dict[str, Any]:
     }
 
 
-def _field(column: str, state: ImportState) -> str:
+def field_of(column: str, state: ImportState) -> str:
     """The field that a column is likely to hold, or nothing."""
     if column in state.mapped:
         meaning = meaning_for(column, state.mapped[column])

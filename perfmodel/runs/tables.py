@@ -14,6 +14,7 @@ from perfmodel.spec.values import as_bool, as_float, as_int
 
 Item = TypeVar("Item")
 Built = TypeVar("Built")
+Refuse = Callable[[str], None]  # told what is wrong with a row. If it returns, the row is left out
 
 _RULE = re.compile(r"[-:|\s]*-[-:|\s]*")
 _PLAIN_NUMBER = re.compile(r"-?\d+(\.\d+)?")
@@ -59,8 +60,15 @@ class Row(dict[str, Any]):
             raise ValueError(f"{column} is {shown(self[column])}: {error}") from None
 
 
+def _stop(problem: str) -> None:
+    raise BadInput(problem) from None
+
+
 def each_row(
-    rows: Iterable[tuple[int, Item]], build: Callable[[Item], Built | None], unit: str = "line"
+    rows: Iterable[tuple[Any, Item]],
+    build: Callable[[Item], Built | None],
+    unit: str = "line",
+    refuse: Refuse = _stop,
 ) -> list[Built]:
     """`build` of every row, less those for which it gives None."""
     built = []
@@ -69,7 +77,8 @@ def each_row(
             item = build(row)
         except (ValueError, ZeroDivisionError) as error:
             problem = "a size or a rate is 0" if isinstance(error, ZeroDivisionError) else error
-            raise BadInput(f"{unit} {line}: {str(problem).rstrip('.')}.") from None
+            refuse(f"{unit} {line}: {str(problem).rstrip('.')}.")
+            continue
         if item is not None:
             built.append(item)
     return built
@@ -84,7 +93,7 @@ def csv_header(text: str) -> list[str]:
         return []
 
 
-def csv_rows(text: str) -> Iterator[tuple[int, Row]]:
+def csv_rows(text: str, refuse: Refuse = _stop) -> Iterator[tuple[int, Row]]:
     """Rows under a header line. Commas, semicolons or tabs may part the cells."""
     skipped, text = _without_preamble(text)
     header = csv_header(text)
@@ -99,7 +108,10 @@ def csv_rows(text: str) -> Iterator[tuple[int, Row]]:
         for cells in reader:
             cells = [cell.strip() for cell in cells]
             if any(cells) and cells != header:
-                yield _under(header, cells, skipped + reader.line_num)
+                try:
+                    yield _under(header, cells, skipped + reader.line_num)
+                except BadInput as error:
+                    refuse(str(error))
     except csv.Error as error:
         line = skipped + reader.line_num
         raise BadInput(f"line {line}: {error}. Correct the CSV there.") from None
@@ -125,7 +137,7 @@ def markdown_rows(text: str) -> Iterator[tuple[int, Row]]:
             yield number, row
 
 
-def json_rows(text: str, titles: bool = False) -> Iterator[tuple[int, Row]]:
+def json_rows(text: str, titles: bool = False, refuse: Refuse = _stop) -> Iterator[tuple[int, Row]]:
     """An object from each line. With `titles`, lines of plain text before the first are skipped."""
     for number, line in enumerate(text.split("\n"), 1):
         line = line.strip(" \t\ufeff")  # files joined with cat keep their byte-order marks
@@ -133,12 +145,19 @@ def json_rows(text: str, titles: bool = False) -> Iterator[tuple[int, Row]]:
             continue
         titles = False
         try:
-            value = parse_json(line)
-        except ValueError as error:
-            raise BadInput(f"line {number}: {error}.") from None
-        if not isinstance(value, dict):
-            raise BadInput(f"line {number}: this is {shown(value)}. Write one JSON object a line.")
-        yield number, as_row(value, number)
+            yield number, _json_row(line, number)
+        except BadInput as error:
+            refuse(str(error))
+
+
+def _json_row(line: str, number: int) -> Row:
+    try:
+        value = parse_json(line)
+    except ValueError as error:
+        raise BadInput(f"line {number}: {error}.") from None
+    if not isinstance(value, dict):
+        raise BadInput(f"line {number}: this is {shown(value)}. Write one JSON object a line.")
+    return as_row(value, number)
 
 
 def as_row(mapping: dict[str, Any], line: int) -> Row:

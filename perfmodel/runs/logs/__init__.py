@@ -1,160 +1,129 @@
 """A run from a training log and the job that wrote it."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from perfmodel.readers.merge import GLOBAL
-from perfmodel.runs.exchange import as_it_ran, unstated
-from perfmodel.runs.identity import digest
-from perfmodel.runs.logs import megatron, nanotron, torchtitan, trainer
-from perfmodel.runs.logs.reading import Reading
-from perfmodel.runs.measured import in_plain_terms, measured_from
-from perfmodel.spec.errors import BadInput
-from perfmodel.spec.fields import value_of
-from perfmodel.spec.files import as_text, opened, with_plain_line_ends
-from perfmodel.spec.job import Job, tokens_per_step
-from perfmodel.spec.revision import revise
-from perfmodel.spec.run import Label, Run
+from msgspec.structs import replace
 
-MAX_BYTES = 256 << 20
+from perfmodel.readers.frameworks.trainer import is_unpacked
+from perfmodel.readers.merge import GLOBAL
+from perfmodel.readers.printed import log_text, plain_log, printed_sources
+from perfmodel.readers.read import read
+from perfmodel.runs.identity import digest
+from perfmodel.runs.import_state import ImportState
+from perfmodel.runs.logs import megatron, nanotron, torchtitan, trainer
+from perfmodel.runs.logs.agreement import agreed, batch_fields, printed_fields
+from perfmodel.runs.logs.circumstances import circumstances
+from perfmodel.runs.logs.figures import figures_of, run_of
+from perfmodel.runs.logs.reading import Reading
+from perfmodel.spec.draft import Draft
+from perfmodel.spec.errors import BadInput
+from perfmodel.spec.job import Job
+from perfmodel.spec.resolve import resolve_draft
+from perfmodel.spec.run import Run
 
 _READERS = (megatron.read, nanotron.read, torchtitan.read, trainer.read)
-_COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _OOM = re.compile(r"(?:CUDA|HIP)(?: error:)? out of memory|torch\.(?:cuda\.)?OutOfMemoryError")
 _CRASH = re.compile(r"Traceback \(most recent call last\)|ChildFailedError")
-_FULL_LENGTH = 0.95  # a mean length above this share of the limit is packed or padded to it
-_UNPACKED = "unpacked data: the log does not give the longest batch"
-_UNSEEN = "unpacked data: the log does not give the lengths of the samples"
 
 
 def read_log(
-    path: Path, job: Job, given: Collection[str], unpacked: bool = False
+    path: Path,
+    job: Job | None = None,
+    given: Collection[str] = (),
+    unpacked: bool = False,
+    overrides: Mapping[str, object] | None = None,
 ) -> tuple[Run, list[str]]:
     """The run, and warnings. `given` are the job fields that the user's files state.
 
     If they state no accumulation, it is the log's. With `unpacked`, the job's length is only a
-    limit on what the data holds.
+    limit on what the data holds. Without a job, it is the config that the log prints, with
+    `overrides`: no log names its GPU.
     """
-    text = _text_of(path)
-    warnings: list[str] = []
-    try:
-        reading = _reading(text)
-        job = _agreed(job, reading, given, warnings) if reading else job
-        figures = _figures(text, reading, job, warnings)
-        measured = measured_from(figures, {})
-        job = as_it_ran(job, measured)
-    except ValueError as error:
-        raise BadInput(f"{path}: {str(error).rstrip('.')}.") from None
-    set_aside: dict[Label, str] = {}
-    if reading and reading.memory_set_aside:
-        set_aside["memory"] = reading.memory_set_aside
-    if job.training.mean_seq_len and measured.outcome == "ok":
-        set_aside |= {"memory": _UNPACKED, "outcome": _UNPACKED}
-    elif unpacked and measured.outcome == "ok" and not (reading and reading.tokens_per_step):
-        set_aside |= {"speed": _UNSEEN, "memory": _UNSEEN, "outcome": _UNSEEN}
-    run = Run(
-        id=f"log-{digest(text)[:12]}",
-        job=job,
-        measured=in_plain_terms(measured, job),
-        assumed=unstated(given),
-        set_aside=set_aside,
-        metadata={"log": path.name},
+    text = log_text(path)
+    if job is None:
+        draft = _own_draft(text, path, overrides or {})
+        job, given, unpacked = resolve_draft(draft).job, draft.fields, is_unpacked(draft)
+    return _run(text, path, job, given, unpacked)
+
+
+def import_log(path: Path, state: ImportState) -> Run:
+    """As `read_log`, with the job and the flags of an import, which is told what was assumed."""
+    text = log_text(path)
+    draft = state.job or _own_draft(text, path, state.missing)
+    resolved = resolve_draft(draft)
+    run, warnings = _run(text, path, resolved.job, draft.fields, is_unpacked(draft))
+    by_the_log = [warning.partition(" ")[0] + ":" for warning in warnings]
+    questions = [question.text for question in draft.open_questions]
+    state.warnings.update([*resolved.warnings, *resolved.unmodelled, *questions, *warnings])
+    state.defaults.update(
+        line for line in resolved.assumptions if not line.startswith(tuple(by_the_log))
     )
-    return run, warnings
+    state.filled.update(state.missing)
+    return run
 
 
 def steps_in(text: str) -> int:
     """How many optimizer steps the text, which may end anywhere, has timed so far."""
-    reading = _reading(_plain(with_plain_line_ends(text)))
+    reading = _reading(plain_log(text))
     return reading.steps if reading else 0
+
+
+def is_of_training(text: str) -> bool:
+    return bool(_reading(text) or _OOM.search(text))
 
 
 def _reading(text: str) -> Reading | None:
     return next(filter(None, (read(text) for read in _READERS)), None)
 
 
-def _text_of(path: Path) -> str:
-    """Logs hold colours, backspaces and the torn lines of several ranks, so little is refused."""
-    with opened(path) as raw, as_text(raw, errors="replace") as stream:
-        text = stream.read(MAX_BYTES + 1)
-    if len(text) > MAX_BYTES:
-        raise BadInput(
-            f"{path}: the log is over the limit of {MAX_BYTES >> 20} MiB. Its start is enough."
-        )
-    return _plain(text)
+def _own_draft(text: str, path: Path, overrides: Mapping[str, object]) -> Draft:
+    sources = printed_sources(text, path)
+    if not sources:
+        raise BadInput(f"{path}: this log doesn't print its config. Add --job with its job file.")
+    return read(sources, overrides)
 
 
-def _plain(text: str) -> str:
-    return _COLOUR.sub("", text.replace("\N{NO-BREAK SPACE}", " ")).strip() + "\n"
-
-
-def _agreed(job: Job, reading: Reading, given: Collection[str], warnings: list[str]) -> Job:
-    """The job, if nothing in the log says that it is another."""
-    stated = dict(reading.stated)
-    batch_is_given = GLOBAL in given or "training.grad_accum" in given
-    if reading.samples_per_step and GLOBAL not in stated:
-        least, most = reading.samples_per_step
-        # The last batch of an epoch may be short, so the mean may lie below the batch.
-        if not least <= job.training.global_batch < 1.5 * most:
-            stated[GLOBAL] = round((least + most) / 2)
-    for name, value in stated.items():
-        ours = value_of(job, name)
-        if ours == value:
-            continue
-        if name != GLOBAL or batch_is_given or value % ours:
-            raise ValueError(
-                f"the log has {name} {value}, but the job has {ours}. Give the job that really "
-                "ran: correct its file, or add --gpus or --set"
+def _run(
+    text: str, path: Path, job: Job, given: Collection[str], unpacked: bool
+) -> tuple[Run, list[str]]:
+    warnings: list[str] = []
+    reading, printed = _reading(text), printed_sources(text, path)
+    try:
+        # The config wins over lines like it: DeepSpeed prints a world_size of its own.
+        stated = (reading.stated if reading else {}) | (printed_fields(printed) if printed else {})
+        if reading and GLOBAL in reading.stated:  # while it ramps up, it is not yet the config's
+            stated[GLOBAL] = reading.stated[GLOBAL]
+        job = agreed(job, stated, given, warnings)
+        if reading and GLOBAL not in stated:
+            job = agreed(job, batch_fields(reading, job), given, warnings)
+        if reading and job.framework != reading.framework:
+            warnings.append(
+                f"this is a log of {reading.framework}, but the job's framework is {job.framework}."
             )
-        job = revise(job, {GLOBAL: value})
-        warnings.append(f"training.grad_accum is taken as {job.training.grad_accum}, by the log.")
-    if job.framework != reading.framework:
-        warnings.append(
-            f"this is a log of {reading.framework}, but the job's framework is {job.framework}."
-        )
-    return job
+        figures = _figures(text, reading, job, unpacked, warnings)
+        run = run_of(figures, reading, job, {*given, *stated}, unpacked)
+    except ValueError as error:
+        raise BadInput(f"{path}: {str(error).rstrip('.')}.") from None
+    metadata = {"log": path.name, **circumstances(text)}
+    return replace(run, id=f"log-{digest(text)[:12]}", metadata=metadata), warnings
 
 
-def _figures(text: str, reading: Reading | None, job: Job, warnings: list[str]) -> dict[str, Any]:
+def _figures(
+    text: str, reading: Reading | None, job: Job, unpacked: bool, warnings: list[str]
+) -> dict[str, Any]:
     ending = text[reading.end if reading else 0 :]  # an error that training got past ended nothing
     if _OOM.search(ending):
         return {"outcome": "oom"}
-    figures = _speed(reading, job) if reading else {}
-    if not figures and _CRASH.search(ending):
+    if figures := figures_of(reading, job, unpacked, warnings) if reading else {}:
+        return {"outcome": "ok", **figures}
+    if _CRASH.search(ending):
         return {"outcome": "failed"}
     if reading is None:
         raise ValueError(
             "no training step and no error is in this log. Give the output of Megatron-LM, "
             "nanotron, torchtitan or the Hugging Face Trainer, from the rank that prints the steps"
         )
-    if not figures:
-        raise ValueError("the log ends before a step after warm-up was timed. Give a longer one")
-    if reading.framework == "transformers" and not (
-        reading.tokens_per_step or job.training.mean_seq_len
-    ):
-        warnings.append(
-            "the log counts no tokens, so every sample is taken to have "
-            f"{job.training.seq_len}. Give their mean length with --set training.mean_seq_len=N."
-        )
-    figures |= {f"{kind}_gib": size or None for kind, size in reading.memory_gib.items()}
-    if job.parallel.pp > 1 and len(reading.ranks) < 2 and reading.memory_gib:
-        figures["rank"] = "last" if any(reading.ranks) else "first"
-    return {"outcome": "ok", **figures}
-
-
-def _speed(reading: Reading, job: Job) -> dict[str, Any]:
-    if reading.tokens_per_s_per_gpu:
-        return {"tokens_per_s": reading.tokens_per_s_per_gpu * job.hardware.gpus}
-    batch, seconds = job.training.global_batch, reading.step_time_s
-    least, most = reading.samples_per_step or (batch, batch)
-    if reading.samples_per_s and least <= batch <= most:  # the same rate, with more digits
-        seconds = batch / reading.samples_per_s
-    if not seconds:
-        return {}
-    figures: dict[str, Any] = {"step_time_s": seconds}
-    if reading.tokens_per_step and reading.tokens_per_step < tokens_per_step(job) * _FULL_LENGTH:
-        pairs = 2 if job.training.objective == "dpo" else 1
-        figures["mean_seq_len"] = round(reading.tokens_per_step / batch / pairs, 1)
-    return figures
+    raise ValueError("the log ends before a step after warm-up was timed. Give a longer one")

@@ -5,10 +5,14 @@ those that axolotl adds in `AxolotlTrainer.log`.
 """
 
 import re
+from collections.abc import Callable
 
 from perfmodel.runs.logs.reading import NUMBER, Reading, number, stated_in, steady
 from perfmodel.spec.run import GIB
 
+Values = Callable[[str], list[float]]  # those of the metric whose name has this pattern
+
+_EVALUATING = "eval[_/]runtime"  # of the evaluations on the way, which the runtime takes in
 _ROUNDING = 0.0005  # rates are rounded to three decimals, and printed with four digits
 _STATED = {
     "training.micro_batch": r"Instantaneous batch size per device = (\d[\d,]{0,12})",
@@ -18,12 +22,15 @@ _MEMORY_PARTS = (
     *("before_init_mem_gpu", "init_mem_gpu_alloc_delta"),
     *("train_mem_gpu_alloc_delta", "train_mem_gpu_peaked_delta"),
 )
-# axolotl's keys, as it spells them now and as it did.
+# axolotl's keys, as it spells them now and as it did. MLflow has `_` for a bracket.
 _AXOLOTL_MEMORY = {
-    "allocated": r"memory/max_(?:mem_)?allocated ?\((?i:gib)\)",
-    "reserved": r"memory/device_(?:mem_)?reserved ?\((?i:gib)\)",
+    "allocated": r"memory/max_(?:mem_)?allocated ?[(_](?i:gib)[)_]",
+    "reserved": r"memory/device_(?:mem_)?reserved ?[(_](?i:gib)[)_]",
 }
 _AXOLOTL_RATE = "(?:tokens/train_per_sec_per_gpu|tokens_per_second_per_gpu)"
+METRICS = re.compile(
+    f"(train/)?({'|'.join(_AXOLOTL_MEMORY.values())}|{_AXOLOTL_RATE}|train_\\w+_per_second)"
+)
 # The training loop's progress bar is the first that has no description.
 _BAR = re.compile(r"^ *\d+%\|[^|\n]*\| *(\d{1,12})/(\d+) \[([\d:]{4,12})<", re.MULTILINE)
 _LOSS = re.compile(r"""['"]loss['"]: """)
@@ -35,34 +42,39 @@ def read(text: str) -> Reading | None:
     progress = [*_LOSS.finditer(text), *summary]
     if not progress:
         return None
-    reading = Reading(
-        framework="transformers",
-        end=max(match.end() for match in progress),
-        stated=stated_in(text, _STATED),
-    )
+    training = text[: text.rfind("train_s")].rpartition("Running training")[2]
+    reading = of_metrics(lambda key: _values(training if key == _EVALUATING else text, key))
+    reading.end = max(match.end() for match in progress)
+    reading.stated = stated_in(text, _STATED)
     ticks = _ticks(text)
-    if summary:
-        _read_summary(text, reading)
-    else:
+    if not summary:
         reading.step_time_s = _seconds_by_the_bar(ticks)
-    _read_axolotl(text, reading)
-    if reading.step_time_s:
+    if reading.step_time_s or reading.labels_per_s_per_gpu:
         reading.steps = len(ticks) or len(_LOSS.findall(text))
-    parts = [_values(text, key)[-1:] for key in _MEMORY_PARTS]
+    return reading
+
+
+def of_metrics(values: Values) -> Reading:
+    reading = Reading(framework="transformers")
+    _read_summary(values, reading)
+    for kind, key in _AXOLOTL_MEMORY.items():
+        if sizes := values(key):  # each is the peak since the one before
+            reading.memory_gib[kind] = max(sizes)
+    if rates := values(_AXOLOTL_RATE):
+        reading.labels_per_s_per_gpu = steady(dict(enumerate(rates))) or rates[0]
+    parts = [values(key)[-1:] for key in _MEMORY_PARTS]
     if all(parts):
         reading.memory_gib = {"allocated": sum(part[0] for part in parts) / GIB}
     return reading
 
 
-def _read_summary(text: str, reading: Reading) -> None:
+def _read_summary(values: Values, reading: Reading) -> None:
     def last(key: str) -> float:
-        return (_values(text, key) or [0.0])[-1]
+        return (values(key) or [0.0])[-1]
 
     steps, samples = last("train_steps_per_second"), last("train_samples_per_second")
     runtime = last("train_runtime")
-    # The runtime takes in the evaluations that were made on the way.
-    before_summary = text[: text.rindex("train_s")].rpartition("Running training")[2]
-    evaluating = sum(_values(before_summary, "eval_runtime"))
+    evaluating = sum(values(_EVALUATING))
     training = 1 - evaluating / runtime if 0 < evaluating < runtime else 1.0
     if steps:
         reading.step_time_s = training / steps
@@ -75,15 +87,6 @@ def _read_summary(text: str, reading: Reading) -> None:
     tokens = last("num_input_tokens_seen") or last("num_tokens") or last("tokens/total")
     if tokens and runtime and steps:
         reading.tokens_per_step = tokens / (last("global_step") or runtime * steps)
-
-
-def _read_axolotl(text: str, reading: Reading) -> None:
-    """Each peak is that since the line before."""
-    for kind, key in _AXOLOTL_MEMORY.items():
-        if sizes := _values(text, key):
-            reading.memory_gib[kind] = max(sizes)
-    if rates := _values(text, _AXOLOTL_RATE):
-        reading.labels_per_s_per_gpu = steady(dict(enumerate(rates))) or rates[0]
 
 
 def _slack(rate: float) -> float:
