@@ -7,6 +7,7 @@ from collections.abc import Iterable
 import msgspec
 
 from perfmodel.spec.run import Run
+from perfmodel.spec.site import FROM_SITE
 
 _SORTED = msgspec.json.Encoder(order="sorted")
 _ID_DIGITS = 12
@@ -18,7 +19,12 @@ def digest(*parts: object) -> str:
 
 
 def run_key(run: Run) -> str:
-    return digest(run.id, run.job, run.measured)
+    """A site's defaults don't count, so a file imported before they were set is still known."""
+    job, taken = run.job, run.metadata.get(FROM_SITE)
+    if isinstance(taken, list):
+        unset = {key: None for key in job.hardware.__struct_fields__ if key in taken}
+        job = msgspec.structs.replace(job, hardware=msgspec.structs.replace(job.hardware, **unset))
+    return digest(run.id, job, run.measured)
 
 
 def with_ids(runs: Iterable[Run]) -> list[Run]:

@@ -14,6 +14,7 @@ from perfmodel.spec.job import JOB_VERSION, Framework, Hardware, Job, Parallel, 
 from perfmodel.spec.layout import check_layout, check_model_split, refusal
 from perfmodel.spec.model import IMAGE_FAMILIES, Model, image_tokens
 from perfmodel.spec.resolve_model import resolve_model
+from perfmodel.spec.site import GPU, Site, notes_on, read_site
 from perfmodel.spec.spellings import PLAIN_PRECISIONS
 
 Section = dict[str, Any]
@@ -129,7 +130,7 @@ def complete(
     if model.family != "swin":  # its heads differ from stage to stage, and only its MLPs are split
         check_model_split(model.heads, model.kv_heads, parallel["tp"], hardware.get("gpus"))
     _count_gpus(hardware, parallel, assumptions)
-    machine = _hardware(hardware, warnings)
+    machine = _hardware(hardware, assumptions, warnings)
     _lengths(model, training, assumptions, warnings)
     _method(training, assumptions, warnings)
     _images(model, training, assumptions)
@@ -205,10 +206,15 @@ def _count_gpus(hardware: Section, parallel: Section, assumptions: list[str]) ->
         raise refusal("hardware.nodes", hardware["nodes"], reason, lambda n: gpus % n == 0)
 
 
-def _hardware(hardware: Section, warnings: list[str]) -> Hardware:
+def _hardware(hardware: Section, assumptions: list[str], warnings: list[str]) -> Hardware:
+    site = Site() if "gpu" in hardware else read_site()
+    if GPU in site.fields:
+        hardware["gpu"] = site.fields[GPU]
+        assumptions += notes_on({GPU: hardware["gpu"]})
     if "gpu" not in hardware:
         raise InvalidJob(
-            "hardware.gpu is missing. Say which GPU, with --gpu H100 or `hardware: {gpu: H100}`.",
+            "hardware.gpu is missing. Say which GPU, with --gpu H100 or `hardware: {gpu: H100}`."
+            + "".join(f" {warning}" for warning in site.warnings),
             "hardware.gpu",
         )
     try:

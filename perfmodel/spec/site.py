@@ -19,7 +19,7 @@ from perfmodel.spec.home import home, read_at_home
 
 SITE_VERSION = 1
 SITE_FILE = "site.yaml"
-FROM_SITE = "site_defaults"  # the key of a run's metadata that lists the fields which it took
+FROM_SITE = "site_defaults"  # the key of a run's metadata for the hardware keys that an import filled
 
 GPU, CLUSTER, HOST = "hardware.gpu", "hardware.cluster", "hardware.host_memory_gib"
 _OF_ANY_NODE = (CLUSTER, "hardware.network_gbps")

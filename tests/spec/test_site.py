@@ -98,3 +98,9 @@ def test_a_faulty_file_is_named_and_stops_no_one(site, text, told):
     (warning,) = answer.warnings
     assert (str(site) in warning, told in warning) == (True, True), warning
     assert hardware(answer) == {"gpu": "T4", "gpus": 1}
+
+
+def test_a_faulty_file_is_named_where_its_gpu_is_missed(site):
+    site.write_text("gpu: L4\ngpus: 8")
+    with pytest.raises(perfmodel.InvalidJob, match=r"gpu is missing.*site\.yaml"):
+        perfmodel.predict(JOB)
