@@ -9,17 +9,16 @@ from typing import Any
 
 from msgspec import Struct
 
-from perfmodel.spec import words
 from perfmodel.spec.draft import Draft, Guess
 from perfmodel.spec.errors import BadInput, InvalidJob, either, shown
 from perfmodel.spec.fields import BARE_NAMES, coerce, flatten
 from perfmodel.spec.files import parse_document
-from perfmodel.spec.gpus import find_gpu
+from perfmodel.spec.gpus import all_gpus, find_gpu
 from perfmodel.spec.home import home, read_at_home
 
 SITE_VERSION = 1
 SITE_FILE = "site.yaml"
-FROM_SITE = "site_defaults"  # the key of a run's metadata for the hardware keys that an import filled
+FROM_SITE = "site_defaults"  # in a run's metadata: the hardware keys that an import filled
 
 GPU, CLUSTER, HOST = "hardware.gpu", "hardware.cluster", "hardware.host_memory_gib"
 _OF_ANY_NODE = (CLUSTER, "hardware.network_gbps")
@@ -52,7 +51,8 @@ class Site(Struct, frozen=True):
         draft.warnings += self.warnings
         if GPU in defaults:
             text = f"The GPU is the site's default, {defaults[GPU]}. Name the job's own to be sure."
-            draft.guesses.append(Guess(text))
+            largest = max(all_gpus(), key=lambda gpu: gpu.memory_gib)
+            draft.guesses.append(Guess(text, {GPU: largest.name}))
         if HOST in defaults:
             text = f"A node's RAM is the site's default. Give {HOST} to be sure."
             draft.guesses.append(Guess(text, {HOST: None}))
@@ -79,7 +79,10 @@ def read_site() -> Site:
 
 
 def notes_on(defaults: Mapping[str, Any]) -> list[str]:
-    return [f"{name}: {words.value(value)} (from {SITE_FILE})" for name, value in defaults.items()]
+    return [
+        f"{name}: {value:{'g' * isinstance(value, float)}} (from {SITE_FILE})"
+        for name, value in defaults.items()
+    ]
 
 
 @lru_cache(maxsize=1)

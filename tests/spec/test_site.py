@@ -73,6 +73,7 @@ def test_a_default_gpu_stops_no_job(main):
     done = main("check", *TOO_LARGE)
     assert (done.returncode, "site's default" in done.stdout + done.stderr) == (0, True)
     assert main("check", *TOO_LARGE, "--gpu", "L4").returncode == 1
+    assert main("check", *TOO_LARGE, "--set", "model.layers=320").returncode == 1
 
 
 def test_a_default_of_ram_stops_no_job(main):
