@@ -191,6 +191,18 @@ ASYNC = NANOTRON["parallelism"] | {"tp_linear_async_communication": True}
             {MICRO: 1, ACCUM: 2},
             {"deepspeed.train_batch_size": 16},
         ),
+        (
+            AXOLOTL | {"fsdp_config": {"sharding_strategy": "FULL_SHARD"}},
+            8,
+            ZERO[2],
+            {"fsdp": ["shard_grad_op", "auto_wrap"]},
+        ),
+        (
+            TRL | {"fsdp": "hybrid_shard"},
+            16,
+            ZERO[2],
+            {"fsdp": ["hybrid_shard_zero2", "auto_wrap"]},
+        ),
         (TRL, 8, QLORA | ZERO[3], {"load_in_4bit": True, "bnb_4bit_quant_storage": "bfloat16"}),
         (TRL | {"max_prompt_length": 1024}, 1, {LENGTH: 512}, {"max_prompt_length": 256}),
         (SCRIPT | {"use_lora": False}, 1, QLORA, {"use_lora": True, "q_lora": True}),

@@ -97,12 +97,16 @@ def sharding_keys(job: Job, draft: Draft, key: str) -> Keys:
     """`key` is where the file chose its strategy."""
     zero, offload = job.parallel.zero, bool({"optimizer", "params"} & {*job.training.offload})
     strategy = {3: "full_shard", 2: "shard_grad_op"}.get(zero, "no_shard")
+    if job.parallel.engine == "fsdp1" and job.parallel.shard_group:
+        strategy = {3: "hybrid_shard", 2: "hybrid_shard_zero2"}.get(zero, strategy)
+    options = [strategy, "auto_wrap", *["offload"] * offload]
     if key == "fsdp":
-        return {key: [strategy, "auto_wrap", *["offload"] * offload]}
+        return {key: options}
     keys: Keys = {key: zero == 3 if job.parallel.engine == "fsdp2" else strategy.upper()}
+    by_trainer = draft.origins[ENGINE].file == draft.name and draft.formats[0] != "accelerate"
+    if by_trainer and job.parallel.engine == "fsdp1":  # it ignores `sharding_strategy`
+        keys["fsdp"] = options
     if offload != ("params" in str(draft.fields.get("training.offload"))):
-        in_arguments = draft.origins[ENGINE].file == draft.name
-        by_trainer = in_arguments and draft.formats[0] not in ("axolotl", "accelerate")
-        name = "cpu_offload" if by_trainer else "offload_params"
+        name = "cpu_offload" if by_trainer and draft.formats[0] != "axolotl" else "offload_params"
         keys[_keys(name)[".fsdp_" in key]] = offload
     return keys
