@@ -44,6 +44,12 @@ def test_mlflows_export_keeps_ids_dates_users_and_versions(imported, refusal, sa
     assert "A run that has not ended was left out." in told["warnings"]
 
 
+def test_a_finished_run_that_measured_nothing_proves_no_fit(imported, saved):
+    path = saved("runs.csv", MLFLOW.replace("FAILED", "FINISHED"))
+    _, runs = imported(path, "--map", "bs=micro_batch")
+    assert [list(run.set_aside) for run in runs] == [[], ["outcome"]]
+
+
 def test_wandbs_export_of_axolotl_is_read_as_its_config(imported, saved):
     _, [run] = imported(saved("wandb_export.csv", table(WANDB)))
     training = run.job.training
@@ -96,6 +102,7 @@ def test_an_experiment_is_read_as_the_trainer_and_people_log_it(
     assert run.measured.step_time_s == pytest.approx(metrics["train_runtime"] / 4, rel=0.01)
     assert run.metadata["versions"] == {"transformers": transformers.__version__}
     assert any("log no adapters" in line for line in told["warnings"])
+    assert "training.method" in run.assumed
 
     client = mlflow.MlflowClient()
     experiment = client.create_experiment("sweep")

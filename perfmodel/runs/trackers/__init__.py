@@ -20,13 +20,14 @@ from perfmodel.runs.tables import Row, each_row
 from perfmodel.runs.trackers.dumps import dump_format, run_of_dump
 from perfmodel.runs.trackers.tracked import Tracked
 from perfmodel.spec.fields import SECTIONS
-from perfmodel.spec.run import DATE, Run, as_date
+from perfmodel.spec.run import DATE, Measured, Run, as_date
 
 TRACKER = "tracker"  # the key of a run's metadata that says which it came from
 
 _KIND = re.compile(r"^(params|metrics|tags)\.")
 _TRACKERS_OWN = re.compile(r"mlflow\.|system/|_(step|runtime|timestamp|wandb)\b")
 _VERSION = re.compile(r"(?!fsdp)(\w+?)[_.]version|versions?[./](\w+)", re.IGNORECASE)
+_NO_FIGURES = "no speed or memory was logged: a script that raised may count as finished too"
 _STATUS = "run status"
 # What a framework's settings may leave to a parameter, tag or metric of the user's own.
 _BESIDE_A_DUMP = (
@@ -54,6 +55,8 @@ def read_tracked(
             built = run_of_dump(kind, cells[place], own, run.machine_gpus, state)
         else:
             built = parse_run(own, models, state)
+        if built.measured == Measured(outcome="ok"):
+            built = replace(built, set_aside={"outcome": _NO_FIGURES})
         metadata = built.metadata | _metadata(run, cells[place], state)
         return replace(built, id=_id(run), metadata=metadata)
 

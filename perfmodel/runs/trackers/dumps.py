@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from msgspec.structs import replace
+
 from perfmodel.readers.formats import JOB, format_of
 from perfmodel.readers.frameworks.trainer import is_unpacked
 from perfmodel.readers.hf.config import model_fields
@@ -84,6 +86,7 @@ def run_of_dump(
             raise ValueError("it logged no speed and no memory. Name their columns with --map")
     run = run_of(figures, reading, job, draft.fields, is_unpacked(draft))
     if _BATCH in cells and job.training.method == "full" and _METHOD not in hints:
+        run = replace(run, assumed=(*run.assumed, _METHOD))
         warnings.append(
             "Runs that log no adapters are taken to train all weights, and the Trainer logs none "
             f"to MLflow. If they had some, add --set {_METHOD}=lora --set training.lora_rank=N."

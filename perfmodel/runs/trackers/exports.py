@@ -22,7 +22,7 @@ _TABLES: tuple[tuple[str, set[str], dict[str, str | None]], ...] = (
     ),
     (  # W&B's table of runs, which has only the columns that were in view
         "wandb",
-        {"Name", "State", "Created", "Runtime", "Sweep", "_wandb"},
+        {"Name", "Created", "Runtime", "Sweep", "_wandb"},
         {"ID": "id", "Name": "name", "Created": "date", "User": "user", "State": "status"}
         | {"GPU Count": "machine_gpus"}
         | dict.fromkeys(("Runtime", "Updated", "End Time", "_wandb")),
