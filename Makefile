@@ -10,7 +10,7 @@ COMPILE := -m compileall -q perfmodel collectors
 # tests/conftest.py puts the slow files first, and xdist must keep that order.
 WORKERS := -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test lint lowest schema
+.PHONY: demo test lint lowest schema rehearse
 
 demo: $(VENV)/core
 	$(BIN)/perfmodel predict examples/llama-8b.yaml
@@ -34,6 +34,10 @@ lowest: $(LOWEST)/ready
 
 schema: $(VENV)/core
 	$(BIN)/python -m perfmodel.spec.schema > perfmodel/job.schema.json
+
+# The GPU campaign at toy size. Its QLoRA and 8-bit jobs are skipped without bitsandbytes.
+rehearse: $(VENV)/dev
+	PYTHON=$(BIN)/python sh data/campaign/run.sh "$$(mktemp -d)" rehearse
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

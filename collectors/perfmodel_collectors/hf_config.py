@@ -8,6 +8,7 @@ from perfmodel_collectors.order import Job
 
 SOFTCAP = 30.0  # whether there is one changes the work; its size doesn't
 OPT_SPARE_POSITIONS = 2
+MIXER_CHUNK = 64  # where a job names none
 _ACTIVATIONS = {"gelu-unfused": "gelu_new", "squared-relu": "relu2"}
 
 Keys = dict[str, Any]
@@ -53,12 +54,15 @@ def _llama(job: Job) -> Keys:
     }
 
 
+def spread(count: int, layers: int) -> list[bool]:
+    """Which layers are the `count` that end equal groups."""
+    return [(i + 1) * count // layers > i * count // layers for i in range(layers)]
+
+
 def _gemma(job: Job) -> Keys:
     model = job.model
     full = min(model.full_attention_layers, model.layers) if model.sliding_window else model.layers
-    is_full = [
-        (i + 1) * full // model.layers > i * full // model.layers for i in range(model.layers)
-    ]
+    is_full = spread(full, model.layers)
     return {
         **_llama(job),
         "hidden_activation": _activation(job),
@@ -88,6 +92,33 @@ def _qwen_moe(job: Job) -> Keys:
         "moe_intermediate_size": model.expert_ffn,
         "shared_expert_intermediate_size": model.shared_expert_ffn,
         "mlp_only_layers": list(range(model.dense_layers)),
+    }
+
+
+def _qwen3_5(job: Job) -> Keys:
+    mixer = job.model.mixer
+    heads = mixer.get("heads", 1)
+    return {
+        **_llama(job),
+        "linear_num_value_heads": heads,
+        "linear_value_head_dim": mixer["width"] // heads,
+        "linear_num_key_heads": mixer.get("groups", 1),
+        "linear_key_head_dim": mixer["state"],
+    }
+
+
+def _falcon_h1(job: Job) -> Keys:
+    mixer = job.model.mixer
+    heads = mixer.get("heads", 1)
+    return {
+        **_llama(job),
+        "mamba_d_ssm": mixer["width"],
+        "mamba_n_heads": heads,
+        "mamba_d_head": mixer["width"] // heads,
+        "mamba_n_groups": mixer.get("groups", 1),
+        "mamba_d_state": mixer["state"],
+        "mamba_chunk_size": mixer.get("chunk", MIXER_CHUNK),
+        "mamba_rms_norm": mixer.get("normed", True),
     }
 
 
@@ -181,6 +212,8 @@ _BY_ARCHITECTURE: dict[str, Callable[[Job], Keys]] = {
     "mixtral": _mixtral,
     "qwen2_moe": _qwen_moe,
     "qwen3_moe": _qwen_moe,
+    "qwen3_5_text": _qwen3_5,
+    "falcon_h1": _falcon_h1,
     "gpt_neox": _neox,
     "opt": _opt,
 }

@@ -32,6 +32,7 @@ Scale = Callable[[torch.Tensor], torch.Tensor]
 
 @dataclass(frozen=True)
 class LaidOut:
+    model: nn.Module  # as it was built
     parameters: list[nn.Parameter]  # those that this rank trains
     # Every forward and backward pass of one optimizer step; gives the mean loss.
     accumulate: Callable[[Batch, Scale], torch.Tensor]
@@ -41,7 +42,10 @@ def apply_layout(model: nn.Module, job: Job, groups: Groups, device: torch.devic
     parallel = job.parallel
     first_names: dict[int, str] = {}
     named = model.named_parameters(remove_duplicate=False)
-    seeds = {name: first_names.setdefault(id(parameter), name) for name, parameter in named}
+    seeds = {  # DPO's reference starts as the model does
+        name: first_names.setdefault(id(parameter), name.removeprefix("reference."))
+        for name, parameter in named
+    }
     cast(model, job)
     if job.training.precision == "fp8":
         use_fp8(model.layers(), device)
@@ -52,6 +56,8 @@ def apply_layout(model: nn.Module, job: Job, groups: Groups, device: torch.devic
         if parallel.zero > 1:
             _shard(stage, job, groups)
         materialize(stage, device, slices, seeds)
+    if job.training.method == "qlora":
+        model.quantize(device)
     runnable = [_wrap(stage, job, groups, device) for stage in stages]
     # Gradients of which each rank of a group has only a part.
     partial = [(p, groups.ends) for p in pipeline.tied_weights(stages, groups)]
@@ -67,14 +73,14 @@ def apply_layout(model: nn.Module, job: Job, groups: Groups, device: torch.devic
         return loss
 
     trained = [p for stage in stages for p in stage.parameters() if p.requires_grad]
-    return LaidOut(trained, accumulate)
+    return LaidOut(model, trained, accumulate)
 
 
 def _add_autocast(model: nn.Module, job: Job, device: torch.device) -> None:
     """Around the forward pass only, wherever that is called from."""
     training = job.training
     wanted = training.precision.endswith("-amp") if training.autocast is None else training.autocast
-    if wanted and training.precision != "fp32":
+    if (wanted or training.upcast_frozen) and training.precision != "fp32":
         model.forward = torch.autocast(device.type, compute_dtype(job))(model.forward)
 
 
@@ -95,7 +101,8 @@ def _shard(model: nn.Module, job: Job, groups: Groups) -> None:
 
 
 def _wrap(model: nn.Module, job: Job, groups: Groups, device: torch.device) -> Any:
-    parallel = job.parallel
+    parallel, training = job.parallel, job.training
+    layers = model.layers()
     if parallel.dp > 1 and parallel.zero < 2:
         model = DistributedDataParallel(
             model,
@@ -106,18 +113,20 @@ def _wrap(model: nn.Module, job: Job, groups: Groups, device: torch.device) -> A
         )
         # A schedule asks for the reduction itself, and its trial pass must not start one.
         model.require_backward_grad_sync = groups.pp is None
-    if job.training.compile:
-        model.compile()
+    if training.compile:
+        for part in layers if training.compile_loss is False else [model]:
+            part.compile()
     return model
 
 
 def _loop(model: Any, job: Job) -> Callable[[Batch, Scale], torch.Tensor]:
     passes = job.training.grad_accum
+    offloading = model.offloading() if job.training.offload else contextlib.nullcontext()
 
     def run(batch: Batch, scale: Scale) -> torch.Tensor:
         total = 0.0
         for index in range(passes):
-            with _reducing(model, job, last=index == passes - 1):
+            with _reducing(model, job, last=index == passes - 1), offloading:
                 loss = model(**batch).sum() / passes
                 scale(loss).backward()
             total = total + loss.detach()

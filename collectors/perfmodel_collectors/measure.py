@@ -50,8 +50,12 @@ def measure(
     stepped: Callable[[float], None],
     timeout_s: float,
     most_steps: int,
+    evaluate: Callable[[], None] = lambda: None,
 ) -> Timing:
-    """`slowest` gives every rank the same times, so that all stop at the same step."""
+    """`slowest` gives every rank the same times, so that all stop at the same step.
+
+    `evaluate` runs once, after the warm-up: it counts for memory, and not for time.
+    """
     times: list[float] = []
     losses: list[float] = []
     gc.collect()
@@ -65,6 +69,8 @@ def measure(
         times.append(slowest(time.perf_counter() - start))
         if not math.isfinite(losses[-1]):
             raise FloatingPointError(f"the loss is {losses[-1]} at step {len(losses)}")
+        if len(times) == WARMUP_STEPS:
+            evaluate()
         meter.after_step(warm=len(times) >= WARMUP_STEPS)
         stepped(times[-1])
         timed = times[WARMUP_STEPS:]

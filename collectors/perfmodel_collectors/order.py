@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
-from perfmodel_collectors.support import SUPPORT, architecture_of, objection
+from perfmodel_collectors.support import SUPPORT, architecture_of, objection, packages_of
 
 ORDER_VERSION = 1
 SECTIONS = ("model", "hardware", "training", "parallel")
 _KEYS = {"version", "id", "job", "settled", "metadata", "most_steps"}
 MOST_STEPS = 50
-_AMOUNTS = ("_gib", "_mb", "_len", "_rank", "_layers", "_group")  # the ends of their names
+_AMOUNTS = ("_gib", "_mb", "_len", "_rank", "_layers", "_group", "_tokens", "_batch")  # the ends of their names
 
 # A job's fields as attributes (`job.training.seq_len`), with defaults and settled values filled in.
 Job = SimpleNamespace
@@ -29,6 +29,7 @@ class Order:
     written: dict[str, Any]  # the job as it came, which labels the run
     metadata: dict[str, Any]  # handed on to the run
     most_steps: int  # that are timed
+    packages: dict[str, str]  # the optional ones that it needs, each with the setting that does
 
 
 def read_order(document: object) -> Order:
@@ -61,7 +62,8 @@ def read_order(document: object) -> Order:
     if fields["framework"] == "transformers":
         fields["model.architecture"] = architecture_of(fields)
     digest = hashlib.sha256(json.dumps(written, sort_keys=True).encode()).hexdigest()[:16]
-    return Order(str(document.get("id", digest)), _nested(fields), written, metadata, most_steps)
+    name = str(document.get("id", digest))
+    return Order(name, _nested(fields), written, metadata, most_steps, packages_of(fields))
 
 
 def _check_version(what: str, version: object, newest: int) -> None:
@@ -112,6 +114,10 @@ def _nested(fields: dict[str, Any]) -> Job:
 
 def on_cpu(job: Job) -> bool:
     return bool(job.hardware.gpu == "cpu")
+
+
+def sequences_per_sample(job: Job) -> int:
+    return 2 if job.training.objective == "dpo" else 1
 
 
 def is_distributed(job: Job) -> bool:

@@ -14,6 +14,7 @@ from perfmodel_collectors.place import Place
 from perfmodel_collectors.report import Report
 
 FIRST_TO_BE_KILLED = "1000"  # when the host runs out of RAM, it takes this process and no other
+MIXER_PACKAGES = ("fla", "mamba_ssm", "causal_conv1d")
 
 
 def serve_orders(connection: Any, place: Place, log: Path) -> None:
@@ -60,6 +61,8 @@ def _set_environment(job: Job) -> None:
         os.environ.pop(name, None)
     if job.training.expandable_segments:
         os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+    if not job.training.mixer_kernels:  # transformers uses them if it can import them
+        sys.modules.update(dict.fromkeys(MIXER_PACKAGES))  # type: ignore[arg-type]
     if job.hardware.nodes == 1:
         loopback = "lo" if sys.platform == "linux" else "lo0"
         os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)

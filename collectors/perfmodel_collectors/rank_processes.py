@@ -4,6 +4,7 @@ This process never imports torch, so it outlives whatever a job does to its own.
 """
 
 import contextlib
+import importlib.util
 import multiprocessing
 import os
 import signal
@@ -72,7 +73,14 @@ class RankProcesses:
         if nodes > 1 and self._meeting is None:
             reason = f"hardware.nodes is {nodes}, but this is one machine. Use the Slurm launcher."
             return [Report(outcome="refused", error=reason)]
-        kind = (on_cpu(job), job.training.expandable_segments, is_distributed(job))
+        for package, setting in order.packages.items():
+            if not importlib.util.find_spec(package):
+                reason = f"{setting}, but {package} is not installed."
+                return [Report(outcome="refused", error=reason)]
+        training = job.training
+        # Liger's patches, and transformers' choice of a mixer's kernels, last for the process.
+        lasting = (training.expandable_segments, training.fused_kernels, training.mixer_kernels)
+        kind = (on_cpu(job), is_distributed(job), *map(bool, lasting))
         if kind != self._kind or not all(member.process.is_alive() for member in self._members):
             self._dismiss()
         if not self._members:

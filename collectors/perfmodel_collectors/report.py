@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from typing import Any
 
-from perfmodel_collectors.order import Order, Refused
+from perfmodel_collectors.order import Order, Refused, sequences_per_sample
 
 GIB = 1 << 30
 MEMORY_KINDS = ("allocated", "reserved", "device")
@@ -72,11 +72,12 @@ def run_of(order: Order, reports: list[Report]) -> dict[str, Any]:
 def _figures(order: Order, reports: list[Report]) -> dict[str, Any]:
     times = reports[0].step_times_s  # the same on every rank: each is the slowest rank's
     step, training = statistics.median(times), order.job.training
+    sequences = training.global_batch * sequences_per_sample(order.job)
     figures: dict[str, Any] = {
         "step_time_s": step,
         "step_times_s": times,
         "samples_per_s": training.global_batch / step,
-        "tokens_per_s": training.global_batch * training.seq_len / step,
+        "tokens_per_s": sequences * training.seq_len / step,
     }
     for kind in MEMORY_KINDS:
         if all(kind in report.peaks for report in reports):

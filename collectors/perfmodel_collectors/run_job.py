@@ -19,15 +19,17 @@ from perfmodel_collectors.gpu_meter import GpuMeter
 from perfmodel_collectors.groups import join_groups
 from perfmodel_collectors.layout import apply_layout
 from perfmodel_collectors.measure import Meter, measure
-from perfmodel_collectors.order import Job, Order, Refused, on_cpu
+from perfmodel_collectors.order import Order, Refused, on_cpu
 from perfmodel_collectors.place import Place
 from perfmodel_collectors.report import Report
-from perfmodel_collectors.step import make_step
+from perfmodel_collectors.step import evaluate, make_step
 
 OLDEST_TORCH = "2.4"
 ERROR_CHARACTERS = 600
 ERROR_FRAMES = 3
 _BACKENDS = {"pytorch": "plain_model", "transformers": "hf_model"}
+_RELEASED_AS = {"fla": ["fla-core", "causal-conv1d", "triton"]}
+_FLA_REFUSAL = "install tilelang"  # on Hopper, with Triton 3.4 to 3.7.0
 _jobs_run = itertools.count()
 
 
@@ -42,7 +44,7 @@ def run_job(
         report.outcome, report.error = "refused", str(refusal)
     except Exception as error:
         _blame(error, meter, report)
-    report.facts = {"versions": _versions(job), "earlier_jobs": next(_jobs_run)}
+    report.facts = {"versions": _versions(order), "earlier_jobs": next(_jobs_run)}
     meter.describe(report)
     if job.training.compile:
         torch._dynamo.reset()
@@ -69,14 +71,23 @@ def _train(
             f"framework is {job.framework}, but {sys.executable} cannot import it ({error}). "
             "Install it, or set framework: pytorch."
         ) from None
+    for package, setting in order.packages.items():
+        try:
+            importlib.import_module(package)
+        except ImportError as error:
+            raise Refused(f"{setting}, but {package} cannot be imported ({error}).") from None
     groups = join_groups(job, place, device)
     torch.manual_seed(groups.dp_rank)
     gc.freeze()  # what was imported stays; walking it would cost a second a job
     model = backend.build(job)
     with meter.watching():
         laid_out = apply_layout(model, job, groups, device)
-        step = make_step(laid_out, make_batch(job, groups.dp_rank, device), job, groups, device)
-        timing = measure(step, meter, groups.slowest, stepped, timeout_s, order.most_steps)
+        batch = make_batch(job, job.training.micro_batch, groups.dp_rank, device)
+        step = make_step(laid_out, batch, job, groups, device)
+        evaluation = functools.partial(evaluate, model, job, device)
+        timing = measure(
+            step, meter, groups.slowest, stepped, timeout_s, order.most_steps, evaluation
+        )
         report.peaks = meter.peaks()
     report.step_times_s, report.steady = timing.step_times_s, timing.steady
     report.losses = groups.mean_losses(timing.losses)
@@ -88,7 +99,9 @@ def _blame(error: Exception, meter: Meter, report: Report) -> None:
     root = oom or links[-1]
     report.error = f"{type(root).__name__}: {root}"[:ERROR_CHARACTERS]
     report.outcome = "oom" if oom else "failed"
-    if not oom:
+    if not oom and _FLA_REFUSAL in report.error:
+        report.outcome = "refused"
+    elif not oom:
         report.cause = "crash"
         frames = traceback.format_tb(root.__traceback__)[-ERROR_FRAMES:]
         report.error = "".join(frames) + " ".join(report.error.split())  # last, as it is shown
@@ -103,10 +116,12 @@ def _chain(error: BaseException | None) -> list[BaseException]:
     return links
 
 
-def _versions(job: Job) -> dict[str, str]:
+def _versions(order: Order) -> dict[str, str]:
+    job = order.job
     versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
     if job.framework == "transformers":
-        names = ["transformers"] + ["peft"] * (job.training.method == "lora")
+        names = ["transformers"] + ["peft"] * (job.training.method != "full")
+        names += [name for package in order.packages for name in _RELEASED_AS.get(package, [package])]
         names += ["flash_attn"] * (job.training.attention == "flash")
         versions.update({name: found for name in names if (found := _installed(name))})
     return versions

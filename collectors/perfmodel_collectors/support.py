@@ -28,6 +28,14 @@ def objection(fields: Fields) -> str | None:
     return None
 
 
+def packages_of(fields: Fields) -> dict[str, str]:
+    return {
+        package: f"{name} is {json.dumps(value)}"
+        for name, value, package in SUPPORT["packages"]
+        if fields[name] == value
+    }
+
+
 def architecture_of(fields: Fields) -> str:
     """The job's own, else the first of its family that has its features, else the first."""
     if fields["model.architecture"]:
@@ -55,6 +63,12 @@ def _holds(fields: Fields, name: str, condition: Any) -> bool:
         return value not in operands
     if test == "within":
         return isinstance(value, str) or all(item in operands for item in value or ())
+    if test == "like":
+        return value is None or (
+            isinstance(value, dict)
+            and value.keys() <= operands.keys()
+            and all(wanted in ("any", value.get(key)) for key, wanted in operands.items())
+        )
     product = math.prod(fields[item] if isinstance(item, str) else item for item in operands)
     if test == "multiple_of":
         return bool(product and value % product == 0)

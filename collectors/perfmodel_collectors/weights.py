@@ -56,6 +56,8 @@ def cast(model: nn.Module, job: Job) -> None:
     # Under FSDP the fp32 shards are the master copy, and 16-bit weights are gathered from them.
     sharded_master = has_master_weights(job) and job.parallel.zero > 1
     stored = torch.float32 if training.precision.endswith("-amp") else compute_dtype(job)
+    if training.method == "qlora":
+        stored = torch.float32 if training.upcast_frozen else compute_dtype(job)
     for name, parameter in model.named_parameters():
         dtype = stored
         if lora and "lora_" in name and training.adapter_dtype:

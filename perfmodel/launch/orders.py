@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from perfmodel.launch.launcher import Refused
-from perfmodel.launch.support import support_table, worker_refusal
+from perfmodel.launch.support import support_table, table_refusal
 from perfmodel.spec.errors import BadInput, InvalidJob
 from perfmodel.spec.gpus import find_gpu
 from perfmodel.spec.home import write_whole
@@ -23,7 +23,7 @@ ORDER_VERSION = 1
 
 def order_of(job: Job) -> dict[str, Any]:
     """The job, with what its framework does where it is silent. The same job has the same id."""
-    if reason := worker_refusal(job):
+    if reason := table_refusal(job):
         raise Refused(reason)
     settled, plain = settled_of(job), job.to_dict()
     return {

@@ -33,6 +33,11 @@ def support_table() -> dict[str, Any]:
 
 
 def worker_refusal(job: Job) -> str | None:
+    """Why the worker would refuse the job, with the optional packages that are installed here."""
+    return table_refusal(job) or _missing_package(job)
+
+
+def table_refusal(job: Job) -> str | None:
     """Why the worker would refuse the job on any machine."""
     table, given = support_table(), _dotted(job)
     for name, value in given.items():
@@ -57,7 +62,8 @@ def stand_in(job: Job) -> Job | None:
     training, parallel = job.training, job.parallel
     low = training.precision in ("fp8", "fp4")
     zero = max(parallel.zero, parallel.distributed_optimizer)
-    unknown = [name for name in _dotted(job) if name in support_table()["fixed"]]
+    unknown = [*support_table()["fixed"], *support_table()["not_in_stand_ins"]]
+    unknown = [name for name in _dotted(job) if name in unknown]
     change: Fields = {name: None for name in unknown if not name.startswith("model.")}
     change |= dict.fromkeys(("training.fused_kernels", "training.grad_dtype", "parallel.overlap"))
     change |= dict.fromkeys(("parallel.reduce_dtype", "parallel.bucket_mb"))
@@ -82,6 +88,14 @@ def stand_in(job: Job) -> Job | None:
                 continue
             if not worker_refusal(other):
                 return other
+    return None
+
+
+def _missing_package(job: Job) -> str | None:
+    fields = _dotted(job)
+    for name, value, package in support_table()["packages"]:
+        if fields.get(name) == value and not importlib.util.find_spec(package):
+            return _sentence(name, value, f"{package} is not installed")
     return None
 
 
@@ -141,6 +155,11 @@ def _check(condition: Any) -> Callable[[Any, Fields], bool]:
     tests: dict[str, Callable[[Any, Fields], bool]] = {
         "not": lambda value, _: value not in items,
         "within": lambda value, _: isinstance(value, str) or set(value or ()) <= set(items),
+        "like": lambda value, _: value is None
+        or (
+            value.keys() <= items.keys()
+            and all(wanted in ("any", value.get(key)) for key, wanted in items.items())
+        ),
         "product": lambda value, fields: value == product(fields),
         "multiple_of": lambda value, fields: value % product(fields) == 0,
         "at_least": lambda value, fields: value >= product(fields),

@@ -37,7 +37,11 @@ def built(job):
     return backend.build(read_order(order_of(job)).job)
 
 
-@pytest.mark.parametrize("architecture", support_table()["architectures"])
+# test_methods.py has the hybrids.
+ATTENDING = [name for name, own in support_table()["architectures"].items() if "model.mixer" not in own]
+
+
+@pytest.mark.parametrize("architecture", ATTENDING)
 def test_every_architecture_has_the_job_s_parameters_and_trains(measured, architecture):
     job = tiny("transformers", model_of(architecture), attention="eager", recompute="full")
     count = sum(parameter.numel() for parameter in built(job).parameters())

@@ -112,4 +112,13 @@ def test_the_worker_accepts_the_whole_campaign(pytestconfig):
     orders = [read_order(json.loads(line)) for line in lines]
     assert len({order.id for order in orders}) == len(orders) > 100
     assert [order.job.framework for order in orders[:2]] == ["pytorch", "transformers"]
-    assert all(order.metadata["predicted"]["allocated_gib"] > 0 for order in orders)
+    for order in orders:
+        assert [each["gpu"] for each in order.metadata["predicted"]] == ["H100", "H200"]
+
+
+def test_a_job_whose_package_is_missing_is_skipped_by_name(work, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(BARE + 'sys.modules["bitsandbytes"] = None')
+    job = tiny("transformers", method="qlora")
+    write_orders([job], tmp_path / "orders.jsonl")
+    assert 'training.method is "qlora", but bitsandbytes is not installed' in work().stderr
+    assert (tmp_path / "runs.jsonl").read_text() == ""

@@ -8,7 +8,13 @@ from hypothesis import strategies as st
 from perfmodel_collectors.order import SECTIONS, Refused, read_order
 
 from perfmodel.launch.orders import order_of
-from perfmodel.launch.support import stand_in, support_table, worker_folder, worker_refusal
+from perfmodel.launch.support import (
+    stand_in,
+    support_table,
+    table_refusal,
+    worker_folder,
+    worker_refusal,
+)
 from perfmodel.spec.errors import InvalidJob
 from perfmodel.spec.job import JOB_VERSION
 from perfmodel.spec.models import model_names
@@ -40,6 +46,8 @@ CHANGES = [
     *[("framework", "transformers"), ("parallel.engine", "fsdp2"), ("parallel.sp", True)],
     *[("training.method", "lora"), ("training.method", "qlora"), ("training.compile", True)],
     *[("training.lora_targets", ["head"]), ("training.precision", "fp8")],
+    *[("training.images", 1), ("training.images", 2), ("training.mixer_kernels", True)],
+    *[("training.eval_batch", 8), ("training.optimizer", "muon"), ("model.vision.merge", 1)],
     *[("training.recompute", "selective"), ("training.seq_len", 4097), ("hardware.gpu", "cpu")],
 ]
 
@@ -88,7 +96,7 @@ def test_the_launcher_refuses_what_the_worker_does_and_nothing_else(model, frame
         )
     except InvalidJob:
         return
-    assert (worker_refusal(job) is None) == (workers_own_refusal(job) is None)
+    assert (table_refusal(job) is None) == (workers_own_refusal(job) is None)
     if other := stand_in(job):
         assert workers_own_refusal(other) is None
         assert (other.hardware, other.model.hidden) == (job.hardware, job.model.hidden)
@@ -142,7 +150,8 @@ def test_the_worker_imports_torch_and_the_standard_library_only():
             for alias in node.names
         }
         allowed = {"torch", "perfmodel_collectors", *sys.stdlib_module_names}
-        allowed |= {"transformers", "peft"} if path.name in ("hf_model.py", "step.py") else set()
+        if path.name in ("hf_model.py", "hf_adapters.py", "step.py"):
+            allowed |= {"transformers", "peft", *(row[-1] for row in support_table()["packages"])}
         assert {name.partition(".")[0] for name in names} <= allowed, path.name
 
 
