@@ -1,5 +1,6 @@
 """peft's adapters, over 16-bit weights or bitsandbytes' 4-bit ones (Dettmers et al. 2023)."""
 
+import importlib
 import re
 from typing import Any
 
@@ -32,7 +33,9 @@ def add_adapters(model: Any, layers: list[nn.Module], job: Job) -> None:
     try:
         import peft
     except ImportError:
-        raise Refused(f"training.method is {job.training.method}, but peft is not installed.") from None
+        raise Refused(
+            f"training.method is {job.training.method}, but peft is not installed."
+        ) from None
     training = job.training
     inside = {module for layer in layers for module in layer.modules()}
     config = peft.LoraConfig(
@@ -89,15 +92,14 @@ def drop_matrices(layers: list[nn.Module]) -> None:
 
 def quantize(model: Any, layers: list[nn.Module], job: Job, device: torch.device) -> None:
     """NF4 with double quantisation, and then the adapters."""
-    from bitsandbytes.nn import Linear4bit, Params4bit
-
-    dtype = compute_dtype(job)
+    bnb, dtype = importlib.import_module("bitsandbytes.nn"), compute_dtype(job)
     for name, plain in list(model.named_modules()):
         if isinstance(plain, nn.Linear) and plain.weight is None:
             sizes = plain.in_features, plain.out_features
-            packed = Linear4bit(*sizes, False, dtype, quant_type="nf4", device="meta")
+            packed = bnb.Linear4bit(*sizes, False, dtype, quant_type="nf4", device="meta")
             weight = torch.empty(sizes[::-1], dtype=dtype, device=device).uniform_(-BOUND, BOUND)
-            packed.weight = Params4bit(weight, False, quant_type="nf4", module=packed).to(device)
+            weight = bnb.Params4bit(weight, False, quant_type="nf4", module=packed)
+            packed.weight = weight.to(device)  # which quantises it
             packed.bias = plain.bias
             model.set_submodule(name, packed)
     model.is_loaded_in_4bit = True  # by which peft picks its layer for bitsandbytes

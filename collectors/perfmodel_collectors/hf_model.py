@@ -1,6 +1,5 @@
 """The transformers backend: the library's own model classes, run as its Trainer runs them."""
 
-import contextlib
 import importlib.util
 from collections.abc import Iterator
 from typing import Any
@@ -42,13 +41,12 @@ class WithLoss(nn.Module):
     def quantize(self, device: torch.device) -> None:
         hf_adapters.quantize(self.model, self.layers(), self._job, device)
 
-    def offloading(self) -> contextlib.AbstractContextManager[None]:
+    def offloading(self) -> Any:
         """Around a forward and backward pass, as in TRL's `activation_offloading`."""
-        from trl.models.activation_offloading import get_act_offloading_ctx_manager
-
-        context: contextlib.AbstractContextManager[None]
-        context = get_act_offloading_ctx_manager(self.model)
-        return context
+        trl = importlib.import_module("trl.models.activation_offloading")
+        # It leaves the head out, but would not find that of a model with injected adapters.
+        parts = nn.ModuleDict({"lm_head": self.model.lm_head, "model": self.model})
+        return trl.get_act_offloading_ctx_manager(parts)
 
 
 def build(job: Job) -> nn.Module:
@@ -62,9 +60,10 @@ def build(job: Job) -> nn.Module:
         elif training.objective == "dpo":
             whole.reference = WithLoss(_from_config(job), job).requires_grad_(False)
     if training.fused_kernels:
-        from liger_kernel.transformers import _apply_liger_kernel_to_instance
-
-        _apply_liger_kernel_to_instance(model, fused_linear_cross_entropy=training.loss == "chunked")
+        liger = importlib.import_module("liger_kernel.transformers")
+        liger._apply_liger_kernel_to_instance(
+            model, fused_linear_cross_entropy=training.loss == "chunked"
+        )
     if training.recompute == "full":
         model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
     require_kernels(whole, job)

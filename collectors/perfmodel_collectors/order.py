@@ -12,7 +12,16 @@ ORDER_VERSION = 1
 SECTIONS = ("model", "hardware", "training", "parallel")
 _KEYS = {"version", "id", "job", "settled", "metadata", "most_steps"}
 MOST_STEPS = 50
-_AMOUNTS = ("_gib", "_mb", "_len", "_rank", "_layers", "_group", "_tokens", "_batch")  # the ends of their names
+_AMOUNTS = (
+    "_gib",
+    "_mb",
+    "_len",
+    "_rank",
+    "_layers",
+    "_group",
+    "_tokens",
+    "_batch",
+)  # the ends of their names
 
 # A job's fields as attributes (`job.training.seq_len`), with defaults and settled values filled in.
 Job = SimpleNamespace

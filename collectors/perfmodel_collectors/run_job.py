@@ -121,7 +121,9 @@ def _versions(order: Order) -> dict[str, str]:
     versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
     if job.framework == "transformers":
         names = ["transformers"] + ["peft"] * (job.training.method != "full")
-        names += [name for package in order.packages for name in _RELEASED_AS.get(package, [package])]
+        names += [
+            name for package in order.packages for name in _RELEASED_AS.get(package, [package])
+        ]
         names += ["flash_attn"] * (job.training.attention == "flash")
         versions.update({name: found for name in names if (found := _installed(name))})
     return versions

@@ -1,6 +1,7 @@
 """One optimizer step: accumulate, clip, update. And one pass of evaluation."""
 
 import functools
+import importlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -75,11 +76,10 @@ def _optimizer_kind(model: nn.Module, job: Job) -> Callable[..., torch.optim.Opt
             raise Refused("training.optimizer is adafactor, which needs torch 2.5 or later.")
         return functools.partial(torch.optim.Adafactor, **options)
     if training.optimizer == "adamw-8bit":
-        from bitsandbytes.optim import AdamW, AdamW8bit
-
+        bnb = importlib.import_module("bitsandbytes.optim")
         # The Trainer keeps the state of embeddings in 32 bits (create_optimizer in trainer.py).
         tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
-        wide, narrow = (functools.partial(cls, **options) for cls in (AdamW, AdamW8bit))
+        wide, narrow = (functools.partial(cls, **options) for cls in (bnb.AdamW, bnb.AdamW8bit))
         return functools.partial(Divided, chosen=tables, make=wide, make_rest=narrow)
     if training.optimizer == "muon":
         if not hasattr(torch.optim, "Muon"):

@@ -81,7 +81,9 @@ def score(path: Path) -> None:
             pairs = [(_predicted(run)[name], getattr(run.measured, name)) for run in members]
             if errors := [predicted / seen - 1 for predicted, seen in pairs if seen]:
                 middle, worst = statistics.median(map(abs, errors)), max(errors, key=abs)
-                print(f"  {name}: median error {middle:.1%}, worst {worst:+.1%}, {len(errors)} runs")
+                print(
+                    f"  {name}: median error {middle:.1%}, worst {worst:+.1%}, {len(errors)} runs"
+                )
         outcomes = sorted((_predicted(run)["verdict"], run.measured.outcome) for run in members)
         for (verdict, outcome), alike in itertools.groupby(outcomes):
             print(f"  predicted {verdict}, was {outcome}: {len(list(alike))}")

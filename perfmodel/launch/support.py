@@ -155,10 +155,12 @@ def _check(condition: Any) -> Callable[[Any, Fields], bool]:
     tests: dict[str, Callable[[Any, Fields], bool]] = {
         "not": lambda value, _: value not in items,
         "within": lambda value, _: isinstance(value, str) or set(value or ()) <= set(items),
-        "like": lambda value, _: value is None
-        or (
-            value.keys() <= items.keys()
-            and all(wanted in ("any", value.get(key)) for key, wanted in items.items())
+        "like": lambda value, _: (
+            value is None
+            or (
+                value.keys() <= items.keys()
+                and all(wanted in ("any", value.get(key)) for key, wanted in items.items())
+            )
         ),
         "product": lambda value, fields: value == product(fields),
         "multiple_of": lambda value, fields: value % product(fields) == 0,

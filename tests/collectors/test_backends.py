@@ -38,7 +38,9 @@ def built(job):
 
 
 # test_methods.py has the hybrids.
-ATTENDING = [name for name, own in support_table()["architectures"].items() if "model.mixer" not in own]
+ATTENDING = [
+    name for name, own in support_table()["architectures"].items() if "model.mixer" not in own
+]
 
 
 @pytest.mark.parametrize("architecture", ATTENDING)

@@ -93,7 +93,9 @@ def test_a_kernel_that_did_not_run_refuses_the_job():
     import torch
     from perfmodel_collectors.kernels import require_kernels
 
-    job = tiny("transformers", {**LLAMA, "architecture": "llama"}, {"gpu": "H100"}, fused_kernels=True)
+    job = tiny(
+        "transformers", {**LLAMA, "architecture": "llama"}, {"gpu": "H100"}, fused_kernels=True
+    )
     model = torch.nn.Linear(1, 1)
     require_kernels(model, read_order(order_of(job)).job)
     with pytest.raises(Refused, match="fused_kernels asks for a LigerRMSNorm kernel"):
@@ -107,11 +109,18 @@ def test_without_its_package_a_job_is_collected_through_a_stand_in(monkeypatch):
     assert stand_in(job).training.method == "lora"
 
 
-def test_a_measured_job_is_left_out_and_scored_for_its_own_card(make, monkeypatch, tmp_path, capsys):
+def test_a_measured_job_is_left_out_and_scored_for_its_own_card(
+    make, monkeypatch, tmp_path, capsys
+):
     order = json.loads((ROOT / "data/campaign/orders.jsonl").read_text().splitlines()[4])
     order["job"]["hardware"]["gpu"] = "NVIDIA H200"
     seconds = order["metadata"]["predicted"][1]["step_time_s"] * 2
-    run = {"id": "a", "job": order["job"], "measured": {"step_time_s": seconds}, **order["metadata"]}
+    run = {
+        "id": "a",
+        "job": order["job"],
+        "measured": {"step_time_s": seconds},
+        **order["metadata"],
+    }
     (tmp_path / "measured").mkdir()
     (tmp_path / "measured/new.jsonl").write_text(json.dumps(run))
     monkeypatch.setattr(make, "HERE", tmp_path / "campaign")

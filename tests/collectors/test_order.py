@@ -151,7 +151,7 @@ def test_the_worker_imports_torch_and_the_standard_library_only():
         }
         allowed = {"torch", "perfmodel_collectors", *sys.stdlib_module_names}
         if path.name in ("hf_model.py", "hf_adapters.py", "step.py"):
-            allowed |= {"transformers", "peft", *(row[-1] for row in support_table()["packages"])}
+            allowed |= {"transformers", "peft"}
         assert {name.partition(".")[0] for name in names} <= allowed, path.name
 
 
