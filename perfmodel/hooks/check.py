@@ -10,7 +10,6 @@ from perfmodel.api import check_draft
 from perfmodel.hooks.device import Seat, own_seat
 from perfmodel.hooks.guard import Unanswerable, harmless, reason, say, warn
 from perfmodel.hooks.live_job import live_draft
-from perfmodel.hooks.live_model import is_module
 from perfmodel.hooks.placement import GPU
 from perfmodel.hooks.ranks import Mailbox, call_name, mailbox
 from perfmodel.hooks.report import report
@@ -22,8 +21,9 @@ from perfmodel.hooks.request import (
     request_of,
     with_files_read,
 )
-from perfmodel.machine.world import World, world
 from perfmodel.predictor.traced import stand_in_fields
+from perfmodel.probe.model_sketch import is_module
+from perfmodel.probe.world import World, world
 from perfmodel.spec.answer import Answer
 from perfmodel.spec.draft import Draft
 from perfmodel.spec.errors import InvalidJob, NotModelled, shown

@@ -2,8 +2,6 @@
 
 import math
 import os
-import sys
-from typing import Any
 
 from msgspec import Struct
 
@@ -15,7 +13,8 @@ from perfmodel.machine.gpus import (
     possible_gpus,
 )
 from perfmodel.machine.local_gpu import LocalGpu
-from perfmodel.machine.world import World
+from perfmodel.probe.cuda import running_cuda, used_devices, uuid_of
+from perfmodel.probe.world import World
 
 # A container hides which process is ours. Its CUDA context is then taken to be this large.
 _CONTEXT_BYTES = 500 << 20
@@ -34,21 +33,6 @@ class Seat(Struct, frozen=True):
     def taken_bytes(self) -> int:
         """By other processes."""
         return (self.gpu.total_bytes or 0) - (self.room_bytes or 0)
-
-
-def running_cuda() -> Any:
-    """torch.cuda if the script has started it. Asking it anything before would start it."""
-    torch = sys.modules.get("torch")
-    return torch.cuda if torch and torch.cuda.is_initialized() else None
-
-
-def used_devices() -> list[int]:
-    """The devices on which this process has held tensors, the fullest first."""
-    cuda = running_cuda()
-    if cuda is None:
-        return []
-    peaks = {index: cuda.max_memory_reserved(index) for index in range(cuda.device_count())}
-    return sorted(filter(peaks.get, peaks), key=lambda index: -peaks[index])
 
 
 def own_seat(world: World, idle: bool = False) -> Seat | None:
@@ -79,9 +63,8 @@ def own_seat(world: World, idle: bool = False) -> Seat | None:
 
 
 def _identified(device: int, by_number: LocalGpu, possible: list[LocalGpu]) -> list[LocalGpu]:
-    """The GPUs that a device of torch's may be. Not every torch gives a UUID."""
-    cuda = running_cuda()
-    uuid = str(getattr(cuda.get_device_properties(device), "uuid", None))
+    """The GPUs that a device of torch's may be."""
+    cuda, uuid = running_cuda(), uuid_of(device)
     if same := [gpu for gpu in possible if gpu.uuid.endswith(uuid)]:
         return same
     if len({gpu.name for gpu in possible}) == 1:

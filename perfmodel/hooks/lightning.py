@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 
-from perfmodel.hooks.batches import batch_size
-from perfmodel.hooks.live_model import is_config
-from perfmodel.hooks.live_optimizer import optimizer_fields
+from perfmodel.hooks.live_trainer import optimizer_fields
 from perfmodel.hooks.request import MICRO, PRECISION, Request
 from perfmodel.hooks.watch import Watch, describe_device, describe_lengths
+from perfmodel.probe.batches import batch_size
+from perfmodel.probe.model_sketch import is_config
+from perfmodel.probe.trainer_sketch import sketch_optimizer
 from perfmodel.spec.fields import coerce
 
 # Each package refuses the other's callbacks, so this follows the one that the script imported.
@@ -96,7 +97,7 @@ def _describe(trainer: Any, module: Any, batch: Any, request: Request) -> None:
         request.defaults["parallel.zero"] = 0
     if size := batch_size(batch):
         request.defaults[MICRO] = size.rows
-    request.defaults |= optimizer_fields(request, trainer.optimizers)
+    request.defaults |= optimizer_fields(request, list(map(sketch_optimizer, trainer.optimizers)))
     configs = [part.config for part in module.modules() if is_config(vars(part).get("config"))]
     limits = [getattr(config, "max_position_embeddings", None) for config in configs[:1]]
     describe_lengths(request, batch, getattr(trainer.train_dataloader, "dataset", None), limits)

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from perfmodel.hooks.device import Seat, used_devices
+from perfmodel.hooks.device import Seat
 from perfmodel.hooks.guard import Unanswerable
-from perfmodel.hooks.live_model import is_spread
 from perfmodel.hooks.placement import count_fields, place, world_fields
 from perfmodel.hooks.request import Request, draft_of, is_callers
-from perfmodel.machine.world import World, is_launched
+from perfmodel.probe.cuda import used_devices
+from perfmodel.probe.model_sketch import is_spread
+from perfmodel.probe.world import World, is_launched
 from perfmodel.readers.formats import JOB, MODEL_CONFIG
 from perfmodel.readers.merge import GLOBAL, GPUS, NODES
 from perfmodel.spec.draft import Draft, Guess

@@ -9,7 +9,7 @@ from perfmodel.hooks.device import Seat
 from perfmodel.hooks.guard import Unanswerable
 from perfmodel.machine.gpus import card_fields, catalogue_card
 from perfmodel.machine.host import host_memory_bytes
-from perfmodel.machine.world import World
+from perfmodel.probe.world import World
 from perfmodel.readers.merge import GPUS, NODES, whole_number
 from perfmodel.spec.draft import Draft, Guess
 from perfmodel.spec.errors import InvalidJob

@@ -14,7 +14,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from perfmodel.machine.world import World, running_distributed
+from perfmodel.probe.world import World, running_distributed
 
 _CONNECT = timedelta(seconds=20)
 _POLL_S = 0.02

@@ -7,15 +7,18 @@ from typing import Any
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from perfmodel.hooks.batch_images import Images, images_in
-from perfmodel.hooks.batches import batch_size, first_tensor
 from perfmodel.hooks.guard import Unanswerable
-from perfmodel.hooks.live_model import is_config, is_module, model_draft
+from perfmodel.hooks.live_model import model_draft
 from perfmodel.hooks.live_weights import PartlyFrozen
 from perfmodel.hooks.versions import version_fields
+from perfmodel.probe.batch_images import Images, images_in
+from perfmodel.probe.batches import batch_size, first_tensor
+from perfmodel.probe.meter import imported_versions
+from perfmodel.probe.model_sketch import is_config, is_module
+from perfmodel.probe.trainer_sketch import plain_arguments
 from perfmodel.readers.arguments import arguments_source
 from perfmodel.readers.frameworks.frozen import FROZEN
-from perfmodel.readers.frameworks.images import IMAGES, TOKENS, TOWER, are_guessed
+from perfmodel.readers.frameworks.images import IMAGES, TOKENS, TOWER, are_guessed, token_pixels
 from perfmodel.readers.merge import GPUS, names_a_model, whole_number
 from perfmodel.readers.model_choice import model_of
 from perfmodel.readers.read import load_all, read
@@ -24,6 +27,7 @@ from perfmodel.spec.draft import Draft, OpenQuestion
 from perfmodel.spec.errors import InvalidJob, either, nearest, shown
 from perfmodel.spec.fields import BARE_NAMES, FIELDS, flatten
 from perfmodel.spec.job import Job
+from perfmodel.spec.model import Vision
 from perfmodel.spec.spellings import spelled
 
 PRECISION, LOAD = "training.precision", "training.load_dtype"
@@ -33,7 +37,7 @@ SEQ_LEN, MICRO = "training.seq_len", "training.micro_batch"
 class Request(Struct, kw_only=True):
     files: list[Any] = field(default_factory=list)  # paths and mappings
     arguments: Source | None = None  # TrainingArguments
-    model: Any = None  # a module or its config
+    model: Any = None  # a module, its sketch or its config
     model_as_it_ran: Draft | None = None  # what it said of the job, in place of what it says now
     example: Any = None
     images: Images | None = None  # those of the example
@@ -43,6 +47,7 @@ class Request(Struct, kw_only=True):
     defaults: dict[str, Any] = field(default_factory=dict)
     questions: dict[str, OpenQuestion] = field(default_factory=dict)
     unmodelled: list[str] = field(default_factory=list)
+    versions: dict[str, str] | None = None  # of the libraries, if another process has them
 
 
 def request_of(sources: Sequence[Any], settings: Mapping[str, Any]) -> Request:
@@ -74,12 +79,6 @@ def request_of(sources: Sequence[Any], settings: Mapping[str, Any]) -> Request:
     return request
 
 
-def plain_arguments(arguments: Any) -> dict[str, Any]:
-    """The reader tells DPO and its kin by a config's names. Here the class is the one to trust."""
-    kind = type(arguments).__name__.removesuffix("Config")
-    return {**arguments.to_dict(), "output_dir": kind, "hub_model_id": None}
-
-
 def _dotted(settings: Mapping[str, Any]) -> dict[str, Any]:
     """`seq_len=4096` stands for `training.seq_len`; `hardware={"gpu": ...}` is a whole section."""
     sections = ("model", "hardware", "training", "parallel")
@@ -105,7 +104,7 @@ def draft_of(request: Request, found: Mapping[str, Any] | None = None) -> Draft:
     )
     if vision and seen and seen.number and not said:
         length = whole_number(draft.fields, SEQ_LEN) or 1
-        fields = seen.fields(vision, seen.rows, length)
+        fields = image_fields(seen, vision, seen.rows, length)
         draft = _layered(request, live, fields | found)
         if request.is_first_batch and not vision.image_size:
             text = "A later batch may have larger images. Give the largest: image_tokens=N."
@@ -118,6 +117,15 @@ def draft_of(request: Request, found: Mapping[str, Any] | None = None) -> Draft:
     if not has_images and TOWER in live.fields.keys() - request.settings.keys():
         del draft.fields[TOWER]
     return draft
+
+
+def image_fields(seen: Images, vision: Vision, samples: int, length: int) -> dict[str, Any]:
+    if not seen.number:
+        return {IMAGES: 0}
+    images = seen.number / samples
+    tokens = seen.pixels / token_pixels(vision) + seen.patches / vision.merge
+    each = min(round(tokens / seen.number), int(length // images))
+    return {IMAGES: min(images, length), TOKENS: max(each, 1)}
 
 
 def _layered(request: Request, live: Draft, found: Mapping[str, Any]) -> Draft:
@@ -140,7 +148,8 @@ def _layered(request: Request, live: Draft, found: Mapping[str, Any]) -> Draft:
         for asked in live.open_questions
         if request.settings.keys().isdisjoint(asked.alternatives[0])
     ]
-    draft.fields = {**request.defaults, **version_fields(draft), **draft.fields}
+    versions = imported_versions() if request.versions is None else request.versions
+    draft.fields = {**request.defaults, **version_fields(draft, versions), **draft.fields}
     draft.unmodelled += live.unmodelled + request.unmodelled
     draft.effects |= live.effects
     if LOAD in live.fields and PRECISION not in request.settings:

@@ -9,14 +9,15 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from perfmodel.hooks.batch_images import SeenImages
-from perfmodel.hooks.batches import BatchSize
 from perfmodel.hooks.device import Seat
 from perfmodel.hooks.guard import Unanswerable
 from perfmodel.hooks.placement import GPU, MEMORY, NOTICEABLE_BYTES, cpu_fields, world_fields
-from perfmodel.hooks.request import MICRO, SEQ_LEN, Request, draft_of
+from perfmodel.hooks.request import MICRO, SEQ_LEN, Request, draft_of, image_fields
 from perfmodel.machine.gpus import card_fields
-from perfmodel.machine.world import World
+from perfmodel.probe.batch_images import SeenImages
+from perfmodel.probe.batches import BatchSize
+from perfmodel.probe.meter import Report
+from perfmodel.probe.world import World
 from perfmodel.readers.frameworks.choices import MIXER_KERNELS
 from perfmodel.readers.frameworks.images import IMAGES, TOKENS, are_guessed
 from perfmodel.readers.frameworks.trainer import is_unpacked
@@ -33,61 +34,40 @@ from perfmodel.spec.resolve import resolve_draft
 from perfmodel.spec.revision import revise
 from perfmodel.spec.run import DATE, GIB, Label, Measured, Outcome, Run, now
 
-_WARM_UP = 2  # timed steps left out, where the run has as many again
-_PAUSE = 5  # a step this many times the median's length held an evaluation or a checkpoint
 _KEPT_TIMES = 50
 _ALIKE = 0.9  # the least share of the largest batch at which another counts as the same
 _SHARED = 4 * NOTICEABLE_BYTES
 _LABELS: tuple[Label, ...] = ("speed", "memory", "outcome")
 
 
-class Report(Struct, frozen=True, kw_only=True):
-    """What one rank saw."""
+class Rank(Struct, frozen=True):
+    """What one rank saw, and the GPU that it had."""
 
-    outcome: Outcome
-    error: str | None
-    steps: int
-    timed: list[tuple[float, float | None]]  # seconds and tokens
-    mean_tokens: float | None  # of a timed step
-    most_step_tokens: float | None
-    most_batch_tokens: int | None  # in one micro-batch
-    widest: BatchSize | None  # the micro-batch with the most rows
-    images: SeenImages | None  # None where no batch with named parts was seen
-    most_batches: int  # that were seen in one step
-    may_be_oom: bool  # memory ran out in a pause, or in the step after it
-    allocated_bytes: int  # 0 where it is not known
-    reserved_bytes: int
-    evaluation_excluded: bool
-    devices: int  # GPUs that the process used
-    gpu_name: str | None
+    report: Report
     seat: Seat | None
-    versions: dict[str, str]
 
 
-def steady(timed: Sequence[tuple[float, float | None]]) -> list[tuple[float, float | None]]:
-    warm = timed[min(_WARM_UP, len(timed) // 2) :]
-    usual = statistics.median(seconds for seconds, _ in warm) if warm else 0
-    return [step for step in warm if step[0] <= _PAUSE * usual]
-
-
-def row_of(request: Request, world: World, reports: Sequence[Report]) -> Run:
-    """The first report is that of the rank which writes."""
+def row_of(request: Request, world: World, ranks: Sequence[Rank]) -> Run:
+    """The first rank is the one that writes."""
+    reports, seats = [rank.report for rank in ranks], [rank.seat for rank in ranks if rank.seat]
     own = reports[0]
-    hardware, images = _hardware(request, world, own), _fullest_images(reports)
+    if own.on_another_accelerator:
+        raise Unanswerable("only CUDA, ROCm and CPU runs can be measured")
+    hardware, images = _hardware(request, world, own, ranks[0].seat), _fullest_images(reports)
     draft = draft_of(request, hardware)
     vision = (model := model_of(draft)) and model.vision
     if vision and images:  # replaced below, once the lengths are known
         draft = draft_of(request, hardware | {IMAGES: min(images.fullest.number, 1), TOKENS: 1})
     if draft.fields[GPU] == "cpu":  # installed or not, they run on a GPU alone
         draft.fields.pop(MIXER_KERNELS, None)
-    _measure_room(draft, world, reports)
+    _measure_room(draft, world, seats)
     seen = own.most_batch_tokens is not None or own.most_step_tokens is not None
     if seen:
         draft.fields.setdefault(SEQ_LEN, 1 << 20)  # replaced below by what was seen
     if own.widest and draft.fields.get("training.objective") != "dpo":
         draft.fields.setdefault(MICRO, own.widest.rows)
-    if own.most_batches and GLOBAL not in draft.fields:
-        draft.fields.setdefault(ACCUM, own.most_batches)
+    if own.batches and GLOBAL not in draft.fields:
+        draft.fields.setdefault(ACCUM, own.batches)
     if own.evaluation_excluded:
         draft.fields.pop("training.eval_batch", None)
     resolved = resolve_draft(draft)
@@ -100,11 +80,11 @@ def row_of(request: Request, world: World, reports: Sequence[Report]) -> Run:
         outcome=outcome,
         max_seq_len=longest,
         mean_seq_len=mean,
-        shared_gpu=any(report.seat and report.seat.taken_bytes > _SHARED for report in reports),
+        shared_gpu=any(seat.taken_bytes > _SHARED for seat in seats),
     )
     job = as_it_ran(job, measured)
     if vision and images:
-        fields = images.fullest.fields(vision, _rows_in_batch(job), job.training.seq_len)
+        fields = image_fields(images.fullest, vision, _rows_in_batch(job), job.training.seq_len)
         job = revise(job, {TOKENS: None, **fields})
     if outcome == "ok":
         measured = msgspec.structs.replace(measured, **_speed(job, own), **_memory(reports, world))
@@ -128,7 +108,7 @@ def row_of(request: Request, world: World, reports: Sequence[Report]) -> Run:
     )
 
 
-def _hardware(request: Request, world: World, own: Report) -> dict[str, Any]:
+def _hardware(request: Request, world: World, own: Report, seat: Seat | None) -> dict[str, Any]:
     """What really ran the job, whatever the job says."""
     fields = world_fields(world) if world.size > 1 else {GPUS: max(own.devices, 1), NODES: 1}
     if world.size == 1 and own.devices > 1:
@@ -141,7 +121,7 @@ def _hardware(request: Request, world: World, own: Report) -> dict[str, Any]:
     if own.gpu_name is None:
         return fields | {GPU: "cpu"}
     try:
-        card = card_fields(own.seat.gpu) if own.seat else {GPU: find_gpu(own.gpu_name)[0].name}
+        card = card_fields(seat.gpu) if seat else {GPU: find_gpu(own.gpu_name)[0].name}
     except InvalidJob:
         if "hardware.tflops" not in draft_of(request).fields:
             raise
@@ -149,11 +129,11 @@ def _hardware(request: Request, world: World, own: Report) -> dict[str, Any]:
     return fields | card
 
 
-def _measure_room(draft: Draft, world: World, reports: Sequence[Report]) -> None:
+def _measure_room(draft: Draft, world: World, seats: Sequence[Seat]) -> None:
     """An OOM beside another process says nothing of the whole card."""
     if draft.fields[GPU] == "cpu":
         draft.fields = {**cpu_fields(world), **draft.fields}
-    rooms = [r.seat.room_bytes for r in reports if r.seat and r.seat.taken_bytes > _SHARED]
+    rooms = [seat.room_bytes for seat in seats if seat.taken_bytes > _SHARED]
     if rooms:
         draft.fields[MEMORY] = round(min(room or 0 for room in rooms) / GIB, 3)
 
@@ -258,8 +238,8 @@ def _set_aside(
     if own.widest and not _is_a_batch_of(job, own.widest):
         why = f"a batch had {own.widest.rows} rows, and micro_batch is {job.training.micro_batch}"
         return dict.fromkeys(_LABELS, why)
-    if own.most_batches not in (0, job.training.grad_accum):
-        why = f"a step had {own.most_batches} batches, and grad_accum is {job.training.grad_accum}"
+    if own.batches not in (0, job.training.grad_accum):
+        why = f"a step had {own.batches} batches, and grad_accum is {job.training.grad_accum}"
         return dict.fromkeys(_LABELS, why)
     reasons = _image_doubts(draft, reports) if job.model.vision else {}
     if any(report.may_be_oom for report in reports):

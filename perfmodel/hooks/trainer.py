@@ -10,12 +10,10 @@ from typing import Any
 import transformers
 
 from perfmodel.hooks.guard import Unanswerable, harmless
-from perfmodel.hooks.live_optimizer import optimizer_fields
-from perfmodel.hooks.request import MICRO, Request, plain_arguments
+from perfmodel.hooks.live_trainer import describe_trainer
+from perfmodel.hooks.request import Request
 from perfmodel.hooks.watch import Watch, describe_device, describe_lengths
-from perfmodel.readers.arguments import arguments_source
-from perfmodel.readers.frameworks.choices import OPTIMIZER
-from perfmodel.readers.merge import GPUS
+from perfmodel.probe.trainer_sketch import sketch_optimizer, sketch_trainer
 
 
 class TrainerCallback(transformers.TrainerCallback):
@@ -103,37 +101,11 @@ def _calling_trainer() -> Any:
 def _describe(trainer: Any, batch: Any, request: Request) -> None:
     args, model = trainer.args, trainer.model
     describe_device(request, args.device.type)
-    arguments = plain_arguments(args) | _launch_settings(trainer.accelerator)
     request.model = trainer.model_wrapped
     request.example = batch
-    if args.n_gpu > 1:
-        request.settings.setdefault(GPUS, args.n_gpu)
-        request.unmodelled.append("DataParallel, which gathers every output on the first GPU")
-    elif args.auto_find_batch_size:
-        request.settings.setdefault(MICRO, trainer._train_batch_size)
-        arguments["auto_find_batch_size"] = False
-    request.arguments = arguments_source(arguments)
-    # The script may have handed the Trainer an optimizer other than the one that `optim` names.
-    deepspeed = arguments.get("deepspeed")
-    deepspeeds_own = isinstance(deepspeed, dict) and "optimizer" in deepspeed
-    if OPTIMIZER not in request.settings and not deepspeeds_own:
-        request.settings = optimizer_fields(request, [trainer.optimizer]) | request.settings
-    fsdp = getattr(trainer.accelerator.state, "fsdp_plugin", None)
-    offload = getattr(fsdp, "cpu_offload", None)
-    if getattr(offload, "offload_params", type(offload).__name__ == "CPUOffloadPolicy"):
-        request.settings.setdefault("training.offload", ("optimizer", "params"))
+    describe_trainer(request, sketch_trainer(trainer), [sketch_optimizer(trainer.optimizer)])
     limits = (
         getattr(getattr(model, "config", None), "max_position_embeddings", None),
         getattr(getattr(trainer, "processing_class", None), "model_max_length", None),
     )
     describe_lengths(request, batch, trainer.train_dataset, limits, args.train_batch_size)
-
-
-def _launch_settings(accelerator: Any) -> dict[str, Any]:
-    """What `accelerate launch` has set, and the arguments don't show."""
-    settings: dict[str, Any] = {}
-    if accelerator.mixed_precision in ("bf16", "fp16"):
-        settings[accelerator.mixed_precision] = True
-    if plugin := getattr(accelerator.state, "deepspeed_plugin", None):
-        settings["deepspeed"] = plugin.deepspeed_config
-    return settings

@@ -7,14 +7,14 @@ from msgspec.structs import replace
 from torch.utils._pytree import tree_map_only
 
 from perfmodel.api import guesses_in
-from perfmodel.hooks.batches import batch_size
 from perfmodel.hooks.guard import Unanswerable
-from perfmodel.hooks.live_model import is_sharded, name_of, recomputes, unwrapped
 from perfmodel.hooks.live_weights import DTYPES
 from perfmodel.hooks.placement import MEMORY
 from perfmodel.hooks.request import LOAD, PRECISION
 from perfmodel.predictor.questions import unless_guessed
 from perfmodel.predictor.traced import stand_in_fields, traced_answer
+from perfmodel.probe.batches import batch_size
+from perfmodel.probe.model_sketch import name_of, recomputes, sharding_of, unwrapped
 from perfmodel.spec.answer import Answer
 from perfmodel.spec.draft import Draft, Guess
 from perfmodel.spec.job import Job
@@ -29,7 +29,7 @@ def answer_module(module: Any, example: Any, draft: Draft) -> Answer:
     module = unwrapped(module)
     name = name_of(module)
     weights = list(module.parameters())
-    if not weights or is_sharded(module):
+    if not weights or sharding_of(module):
         raise Unanswerable(f"{name} cannot be traced: it has no parameters, or is sharded already")
     if any(map(torch.nn.parameter.is_lazy, weights)):
         raise Unanswerable(f"{name} has lazy layers: run one batch through it first")

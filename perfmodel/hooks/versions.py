@@ -1,7 +1,7 @@
 """The open choices that the versions of a script's own libraries settle."""
 
 import re
-import sys
+from collections.abc import Mapping
 from typing import Any
 
 from perfmodel.readers.frameworks.choices import GROUPED
@@ -13,18 +13,16 @@ _WHOLE_GRADIENTS_FROM = (1, 11)  # accelerate's no_sync reaches FSDP2 (its pull 
 _GROUPED_FROM = (5, 0)
 
 
-def version_fields(draft: Draft) -> dict[str, Any]:
-    """Only a library that the script has imported counts: another may merely be installed."""
+def version_fields(draft: Draft, versions: Mapping[str, str]) -> dict[str, Any]:
     if find_framework(str(draft.fields.get("framework", "transformers")))[0] != "transformers":
         return {}
     fields = {}
-    if draft.fields.get("parallel.engine") == "fsdp2" and (version := _imported("accelerate")):
+    if draft.fields.get("parallel.engine") == "fsdp2" and (version := _of(versions, "accelerate")):
         fields["parallel.unsharded_accumulation"] = version >= _WHOLE_GRADIENTS_FROM
-    if (version := _imported("transformers")) and (model := model_of(draft)) and model.experts:
+    if (version := _of(versions, "transformers")) and (model := model_of(draft)) and model.experts:
         fields[GROUPED] = version >= _GROUPED_FROM
     return fields
 
 
-def _imported(library: str) -> tuple[int, ...]:
-    version = str(getattr(sys.modules.get(library), "__version__", ""))
-    return tuple(map(int, re.findall(r"\d+", version)[:2]))
+def _of(versions: Mapping[str, str], library: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", versions.get(library, ""))[:2]))

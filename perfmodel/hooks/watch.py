@@ -4,14 +4,14 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from perfmodel.hooks.batch_images import images_in
-from perfmodel.hooks.batches import batch_size
 from perfmodel.hooks.check import NOT_CHECKED, WillNotFit, check_mode, check_request
 from perfmodel.hooks.guard import Unanswerable, harmless, say
 from perfmodel.hooks.placement import GPU
 from perfmodel.hooks.record import NOT_RECORDED, Recording, readable
 from perfmodel.hooks.request import SEQ_LEN, Request, request_of, with_files_read
-from perfmodel.machine.world import world
+from perfmodel.probe.batch_images import images_in
+from perfmodel.probe.batches import batch_size
+from perfmodel.probe.world import world
 from perfmodel.readers.read import read
 from perfmodel.spec.answer import Answer
 from perfmodel.spec.draft import OpenQuestion

@@ -1,14 +1,14 @@
 """The peak memory of a rank's training steps, without that of loading or of an evaluation."""
 
 import sys
+from dataclasses import dataclass
 
-from msgspec import Struct
-
-from perfmodel.hooks import counters
-from perfmodel.hooks.device import used_devices
+from . import counters
+from .cuda import used_devices
 
 
-class _Device(Struct):
+@dataclass
+class _Device:
     """Bytes on one GPU."""
 
     allocated: int = 0

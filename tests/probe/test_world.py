@@ -1,6 +1,6 @@
 import pytest
 
-from perfmodel.machine.world import World, world
+from perfmodel.probe.world import World, world
 
 
 @pytest.mark.parametrize(

@@ -2,9 +2,7 @@
 
 import os
 import sys
-from typing import Any
-
-from msgspec import Struct
+from typing import Any, NamedTuple
 
 # The variables for rank, size, local rank and local size. Slurm's are those of a job step: a batch
 # script has SLURM_NTASKS too, but is one process.
@@ -21,7 +19,7 @@ _LAUNCHERS = (
 )
 
 
-class World(Struct, frozen=True):
+class World(NamedTuple):
     rank: int = 0
     size: int = 1
     local_rank: int = 0

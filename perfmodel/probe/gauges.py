@@ -4,7 +4,7 @@ import time
 from collections import deque
 from typing import Any
 
-from perfmodel.hooks.device import running_cuda, used_devices
+from .cuda import running_cuda, used_devices
 
 MOST_STEPS = 1000  # the latest are kept
 

@@ -1,13 +1,11 @@
-"""The images in a batch, from shapes alone, and the job's fields that follow from them."""
+"""The images in a batch, from shapes alone."""
 
 import math
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from perfmodel.hooks.batches import batch_size, is_tensor
-from perfmodel.readers.frameworks.images import IMAGES, TOKENS, token_pixels
-from perfmodel.spec.model import Vision
+from .batches import batch_size, is_tensor
 
 _OTHER_MEDIA = re.compile("pixel|image|video")
 
@@ -22,14 +20,6 @@ class Images(NamedTuple):
     @property
     def size(self) -> int:
         return self.pixels + self.patches
-
-    def fields(self, vision: Vision, samples: int, length: int) -> dict[str, Any]:
-        if not self.number:
-            return {IMAGES: 0}
-        images = self.number / samples
-        tokens = self.pixels / token_pixels(vision) + self.patches / vision.merge
-        each = min(round(tokens / self.number), int(length // images))
-        return {IMAGES: min(images, length), TOKENS: max(each, 1)}
 
 
 def images_in(batch: Any) -> Images | None:
