@@ -41,7 +41,7 @@ def _run(words: list[str]) -> None:
 def main() -> None:
     gc.set_threshold(_RARELY)
     # The arrays are small, and starting BLAS's threads takes longer than a prediction.
-    if sys.argv[1:2] != ["collect"]:  # whose children must not inherit this
+    if sys.argv[1:2] not in (["collect"], ["run"]):  # whose children must not inherit this
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     for name in ("stdout", "stderr"):
         if getattr(sys, name) is None:  # closed by the caller, who wants only the exit status

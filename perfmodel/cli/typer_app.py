@@ -9,7 +9,18 @@ import typer
 from perfmodel.cli import options
 
 # Each is a module of this folder that has a function `command`, or a Typer `app` of subcommands.
-COMMANDS = ("predict", "check", "plan", "collect", "calibrate", "runs", "data", "train", "evaluate")
+COMMANDS = (
+    "predict",
+    "check",
+    "plan",
+    "run",
+    "collect",
+    "calibrate",
+    "runs",
+    "data",
+    "train",
+    "evaluate",
+)
 
 
 def _show_version(asked: bool) -> None:
@@ -46,7 +57,8 @@ def build(arguments: list[str]) -> typer.Typer:
         if hasattr(module, "app"):
             app.add_typer(module.app, name=name)
         else:
-            app.command(name)(_with_options(module.command))
+            context = getattr(module, "CONTEXT", None)
+            app.command(name, context_settings=context)(_with_options(module.command))
     return app
 
 

@@ -37,7 +37,7 @@ from perfmodel.spec.run import DATE, GIB, Label, Measured, Outcome, Run, now
 _KEPT_TIMES = 50
 _ALIKE = 0.9  # the least share of the largest batch at which another counts as the same
 _SHARED = 4 * NOTICEABLE_BYTES
-_LABELS: tuple[Label, ...] = ("speed", "memory", "outcome")
+LABELS: tuple[Label, ...] = ("speed", "memory", "outcome")
 
 
 class Rank(Struct, frozen=True):
@@ -150,12 +150,12 @@ def _image_doubts(draft: Draft, reports: Sequence[Report]) -> dict[Label, str]:
         if draft.fields.keys() & {IMAGES, TOKENS} and not are_guessed(draft):
             return {}
         why = "the model takes images, and no batch was seen: call see(batch), or give images=0"
-        return dict.fromkeys(_LABELS, why)
+        return dict.fromkeys(LABELS, why)
     seen = [report.images for report in reports if report.images]
     if not all(each.fullest.exact for each in seen):
-        return dict.fromkeys(_LABELS, "a batch had video, or images whose shapes hide their sizes")
+        return dict.fromkeys(LABELS, "a batch had video, or images whose shapes hide their sizes")
     if images.its_tokens < _ALIKE * max(report.most_batch_tokens or 0 for report in reports):
-        return dict.fromkeys(_LABELS, "the longest batch was not the one with most pixels")
+        return dict.fromkeys(LABELS, "the longest batch was not the one with most pixels")
     if statistics.fmean(each.mean_size for each in seen) < _ALIKE * images.fullest.size:
         return {"speed": "the images varied in size or number"}
     return {}
@@ -230,17 +230,17 @@ def _set_aside(
         return {"outcome": "the script raised an error that is no OOM"}
     # A key that no reader knows is most often the script's own, and changes nothing.
     if unmodelled := [line for line in draft.unmodelled if "unknown to perfmodel" not in line]:
-        return dict.fromkeys(_LABELS, f"the job leaves out {unmodelled[0]}")
+        return dict.fromkeys(LABELS, f"the job leaves out {unmodelled[0]}")
     only_a_limit = job.training.mean_seq_len or is_unpacked(draft)
     if ran and only_a_limit and own.most_batch_tokens is None and own.most_step_tokens is None:
         why = "the samples vary in length, and none was seen: call step(tokens=n) or see(batch)"
-        return dict.fromkeys(_LABELS, why)
+        return dict.fromkeys(LABELS, why)
     if own.widest and not _is_a_batch_of(job, own.widest):
         why = f"a batch had {own.widest.rows} rows, and micro_batch is {job.training.micro_batch}"
-        return dict.fromkeys(_LABELS, why)
+        return dict.fromkeys(LABELS, why)
     if own.batches not in (0, job.training.grad_accum):
         why = f"a step had {own.batches} batches, and grad_accum is {job.training.grad_accum}"
-        return dict.fromkeys(_LABELS, why)
+        return dict.fromkeys(LABELS, why)
     reasons = _image_doubts(draft, reports) if job.model.vision else {}
     if any(report.may_be_oom for report in reports):
         reasons["outcome"] = "memory ran out in a pause, or in the step after it"

@@ -20,9 +20,13 @@ GRACE_S = 2.0  # between SIGTERM and SIGKILL
 SIGNALLED = 128  # as a shell reports it: this plus the signal's number
 
 
-def keep(command: list[str]) -> int:
+def adopt_orphans() -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def keep(command: list[str]) -> int:
+    adopt_orphans()
     child = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
     while child.poll() is None and not select.select([sys.stdin], [], [], POLL_S)[0]:
         pass

@@ -1,5 +1,6 @@
 """A rank's step times and its outcome, without ever making the host wait for the GPU."""
 
+import re
 import time
 from collections import deque
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from .cuda import running_cuda, used_devices
 
 MOST_STEPS = 1000  # the latest are kept
+OOM_MESSAGE = re.compile(r"(CUDA|HIP)( error:)? out of memory|OutOfMemoryError: |_ALLOC_FAILED")
 
 
 class StepClock:
@@ -65,8 +67,7 @@ def is_out_of_memory(error: BaseException | None, on_gpu: bool) -> bool:
             return True
         if type(error).__name__ == "OutOfMemoryError":
             return True
-        marks = ("CUDA out of memory", "HIP out of memory", "error: out of memory", "_ALLOC_FAILED")
-        if isinstance(error, RuntimeError) and any(mark in text for mark in marks):
+        if isinstance(error, RuntimeError) and OOM_MESSAGE.search(text):
             return True
         error = error.__cause__ or error.__context__
     return False

@@ -59,6 +59,10 @@ class Meter:
         self._has_paused = False
         self._peaks.resume()
 
+    @property
+    def is_paused(self) -> bool:
+        return not self._peaks.training
+
     def see(self, batch: Any) -> None:
         if not self._peaks.training:
             self._peaks.resume()

@@ -78,7 +78,7 @@ class Suggestion(Struct, frozen=True, kw_only=True):
     change: dict[str, Any]  # by dotted job field
     answer: "Answer"
     own_keys: dict[str, Any]  # the same change in the key names of the user's own file
-    note: str | None = None  # set when the change alters what is trained
+    note: str | None = None  # set when the change alters what is trained, or how it is launched
 
 
 class Answer(Struct, frozen=True, kw_only=True):
