@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from perfmodel.api import read_draft
 from perfmodel.collect import replay
@@ -25,6 +26,7 @@ from perfmodel.spec.fields import coerce, flatten
 from perfmodel.spec.gpus import find_gpu
 from perfmodel.spec.job import Job
 from perfmodel.spec.resolve import resolve_draft
+from perfmodel.spec.site import read_site
 from perfmodel.training.audit import audit
 
 _ON_CPU = "so these runs measure the CPU. They change no answer about a GPU."
@@ -50,6 +52,7 @@ class Request(Struct, frozen=True, kw_only=True):
     python: str | None
     slurm: Slurm | None
     json: bool
+    runs_here: bool = False  # then the site's GPU cannot stand in for this machine's
 
     @property
     def names_a_job(self) -> bool:
@@ -68,6 +71,7 @@ class Setup(Struct, frozen=True):
 
 def for_measuring(request: Request) -> tuple[Launcher, Setup]:
     launcher: Launcher
+    request = replace(request, runs_here=not request.slurm)
     if request.slurm:
         launcher = _slurm_launcher(request.slurm, request.python)
         return launcher, _setup(request, LauncherLimits(launcher.refusal), local=False)
@@ -148,7 +152,7 @@ def _setup(request: Request, limits: LauncherLimits, local: bool) -> Setup:
 
 
 def _own_job(request: Request) -> tuple[Draft, Job, list[str]]:
-    draft, notes = read_draft(request.files, request.changes), []
+    draft, notes = read_draft(request.files, request.changes, not request.runs_here), []
     if "hardware.gpu" not in draft.fields:
         draft = read_draft(request.files, {"hardware.gpu": "cpu", **request.changes})
         notes.append(f"The job names no GPU and this machine has none, {_ON_CPU}")
@@ -158,6 +162,8 @@ def _own_job(request: Request) -> tuple[Draft, Job, list[str]]:
 
 def _common_hardware(request: Request, local: bool) -> tuple[dict[str, Any], list[str]]:
     given = {name: coerce(name, value) for name, value in flatten(request.changes).items()}
+    site = read_site()
+    given |= {} if local else site.defaults(given)
     if "hardware.gpu" in given and not local:
         return given, []
     gpu = find_gpu(given["hardware.gpu"])[0].name if "hardware.gpu" in given else None
@@ -169,7 +175,7 @@ def _common_hardware(request: Request, local: bool) -> tuple[dict[str, Any], lis
     if gpu is None:
         hardware |= {name: given[name] for name in hardware if name in given and not local}
         hardware |= {name: given[name] for name in ("hardware.memory_gib",) if name in given}
-    return given | hardware, notes
+    return site.defaults(given | hardware) | given | hardware, notes
 
 
 def _here(gpu: str | None, count: int | None) -> tuple[dict[str, Any], list[str]]:

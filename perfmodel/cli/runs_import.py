@@ -59,6 +59,7 @@ def command(
     from perfmodel.readers.read import read
     from perfmodel.runs import store
     from perfmodel.runs.files import read_all
+    from perfmodel.runs.site_history import with_site_defaults
     from perfmodel.training.audit import audit
 
     changes = overrides(gpu, gpus, nodes, model, settings)
@@ -73,6 +74,7 @@ def command(
         raise BadInput(f"--map: no column with a value is called {shown(unknown[0])}.{hint}")
     for name in sorted(state.missing.keys() - state.filled):
         state.warnings[f"The runs state their own {name}, so yours was not used."] += 1
+    runs = with_site_defaults(runs, state)
     audited = audit(runs)
     added = store.add(_new(runs, store.load(), state))
     reasons = Counter(reason for run in audited for reason in reasons_of(run))

@@ -12,14 +12,14 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Protocol
 
-from filelock import BaseFileLock, FileLock, Timeout
+from filelock import BaseFileLock, Timeout
 from msgspec.structs import replace
 
 from perfmodel.collect.pool import key_of
 from perfmodel.launch.launcher import Closed, Launcher
 from perfmodel.runs import store
 from perfmodel.runs.identity import digest
-from perfmodel.spec.home import home, unwritable
+from perfmodel.spec.home import home, lock_at, make_folder, unwritable
 from perfmodel.spec.job import Job
 from perfmodel.spec.run import Run
 
@@ -75,7 +75,7 @@ class StoredClaims:
         self._folder = home() / "collect"
         self._locks: dict[str, BaseFileLock] = {}
         with _writing(self._folder):
-            self._folder.mkdir(parents=True, exist_ok=True)
+            make_folder(self._folder)
             for marker in sorted(self._folder.glob(f"{purpose}-*.unfinished")):
                 if self._take(marker.stem) and marker.exists():
                     self._marker = marker
@@ -122,7 +122,7 @@ class StoredClaims:
         return [run for run in runs if _collection(run) in sound]
 
     def _take(self, name: str) -> bool:
-        lock = FileLock(self._folder / f"{name}.lock")
+        lock = lock_at(self._folder / f"{name}.lock")
         if taken := _acquired(lock):
             self._locks[name] = lock
         return taken
@@ -158,7 +158,8 @@ class ExclusiveLauncher:
         return self._launcher.refusal(job)
 
     def measure(self, job: Job, timeout_s: float) -> Run:
-        lock = FileLock(self._path)
+        with _writing(self._path):
+            lock = lock_at(self._path)
         while not _acquired(lock):
             if self._closed.wait(_POLL_S):
                 raise Closed

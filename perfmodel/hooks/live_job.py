@@ -19,6 +19,7 @@ from perfmodel.spec.errors import InvalidJob
 from perfmodel.spec.frameworks import FRAMEWORKS
 from perfmodel.spec.job import Job
 from perfmodel.spec.resolve import resolve_draft
+from perfmodel.spec.site import GPU, read_site
 
 ZERO = "parallel.zero"
 _LAYOUT = {ZERO, "parallel.engine", "parallel.tp", "parallel.pp"}
@@ -34,7 +35,12 @@ def live_draft(request: Request, here: World, seats: Sequence[Seat]) -> Draft:
 
     def on(count: dict[str, Any]) -> tuple[Draft, Job]:
         draft = draft_of(request, count)  # some defaults follow the number of GPUs
-        place(draft, here, seats)
+        site = read_site()
+        if seats or GPU in draft.fields or GPU not in site.fields:
+            place(draft, here, seats)
+        else:
+            draft.guesses.append(Guess("No GPU was found here, so the site's is a guess."))
+        site.fill(draft)
         return draft, resolve_draft(draft).job
 
     count, counted = _count(request, here, visible)

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from perfmodel.probe.world import World, running_distributed
+from perfmodel.spec.home import make_folder
 
 _CONNECT = timedelta(seconds=20)
 _POLL_S = 0.02
@@ -84,7 +85,7 @@ def claim_by_file(name: str, home: Path) -> bool:
     step = [os.environ.get(variable) for variable in ("SLURM_JOB_ID", "SLURM_STEP_ID")]
     launch = step if all(step) else [os.environ.get("MASTER_PORT"), os.getppid()]
     folder = home / "claims"
-    folder.mkdir(parents=True, exist_ok=True)
+    make_folder(folder)
     for old in folder.iterdir():
         with suppress(FileNotFoundError):
             if time.time() - old.stat().st_mtime > _CLAIM_LASTS_S:

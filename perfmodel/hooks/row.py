@@ -33,6 +33,7 @@ from perfmodel.spec.model import IMAGE_FAMILIES
 from perfmodel.spec.resolve import resolve_draft
 from perfmodel.spec.revision import revise
 from perfmodel.spec.run import DATE, GIB, Label, Measured, Outcome, Run, now
+from perfmodel.spec.site import read_site
 
 _KEPT_TIMES = 50
 _ALIKE = 0.9  # the least share of the largest batch at which another counts as the same
@@ -61,6 +62,7 @@ def row_of(request: Request, world: World, ranks: Sequence[Rank]) -> Run:
     if draft.fields[GPU] == "cpu":  # installed or not, they run on a GPU alone
         draft.fields.pop(MIXER_KERNELS, None)
     _measure_room(draft, world, seats)
+    draft.fields |= read_site().defaults(draft.fields)
     seen = own.most_batch_tokens is not None or own.most_step_tokens is not None
     if seen:
         draft.fields.setdefault(SEQ_LEN, 1 << 20)  # replaced below by what was seen

@@ -21,7 +21,7 @@ from perfmodel.launch.launcher import ERROR_CHARACTERS, Closed, Refused, failed_
 from perfmodel.launch.orders import order_of, run_from_reply
 from perfmodel.launch.support import worker_folder, worker_refusal
 from perfmodel.spec.errors import BadInput, shown
-from perfmodel.spec.home import home
+from perfmodel.spec.home import home, make_folder
 from perfmodel.spec.job import Job
 from perfmodel.spec.run import Run
 
@@ -116,7 +116,7 @@ class SlurmLauncher:
 
     def _prepare(self, order: dict[str, Any]) -> Path:
         try:
-            self._folder.mkdir(parents=True, exist_ok=True)
+            make_folder(self._folder)
             folder = Path(tempfile.mkdtemp(prefix="run-", dir=self._folder))
             worker = worker_folder()
             shutil.copytree(worker, folder / worker.name, ignore=shutil.ignore_patterns("__*__"))

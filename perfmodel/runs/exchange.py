@@ -71,6 +71,7 @@ def parse_run(
     resolved = resolve_fields((models or NamedModels()).settled(fields))
     job = as_it_ran(resolved.job, measured)
     if state:
+        state.exported.update([job] * (str(mapping.get("version")) == str(RUN_VERSION)))
         state.warnings.update([*resolved.warnings, *[_DISAGREE] * _rates_disagree(job, measured)])
         state.defaults.update([*resolved.assumptions, *_defaults(mapping["measured"], measured)])
     return Run(

@@ -7,6 +7,7 @@ from msgspec import Struct, field
 
 from perfmodel.spec.draft import Draft
 from perfmodel.spec.errors import BadInput
+from perfmodel.spec.job import Job
 
 
 class ImportState(Struct, kw_only=True):
@@ -18,6 +19,7 @@ class ImportState(Struct, kw_only=True):
     skipped: list[str] = field(default_factory=list)  # where each stands, and what is wrong
     filled: set[str] = field(default_factory=set)  # those of them that some run took
     columns: set[str] = field(default_factory=set)  # those met that were open to --map
+    exported: set[Job] = field(default_factory=set)  # the jobs of rows that perfmodel wrote
     warnings: Counter[str] = field(default_factory=Counter)
     defaults: Counter[str] = field(default_factory=Counter)  # runs, by `field: value`
 

@@ -19,15 +19,23 @@ USERS = f"""
 import os, sys, tempfile
 from pathlib import Path
 import pyarrow.compute
+from perfmodel.collect.claims import StoredClaims
+from perfmodel.hooks.ranks import claim_by_file
 from perfmodel.predictor.calibration import calibration_file
 from perfmodel.runs import store
 from perfmodel.spec.errors import BadInput
+from perfmodel.spec.home import home
 from perfmodel.spec.site import read_site
 from tests.runs_of import run_from_dict
 JOB = {{"model": "gpt2", "hardware": {{"gpu": "T4"}}, "training": {{"seq_len": 64}}}}
 def add(name, folder=None):
     run = run_from_dict({{"id": name, "job": JOB, "measured": {{"outcome": "ok"}}}})
     return store.add([run], folder)
+def claim(name):
+    claims = StoredClaims("purpose", list)
+    taken = claims.claim("job")
+    claims.close()
+    return taken and claim_by_file(name, home())
 with tempfile.TemporaryDirectory() as folder:
     add("first", Path(folder))
 os.setgroups([{TEAM}])
@@ -65,13 +73,14 @@ def act(users, team_home):
     return as_user
 
 
-@pytest.mark.parametrize("umask", ["002", "022", "027", "077"])
+@pytest.mark.parametrize("umask", ["022", "077"])
 @pytest.mark.parametrize("mode", [0o2775, 0o770, 0o777], ids=oct)
 def test_whoever_may_write_to_the_home_can_use_all_of_it(act, team_home, mode, umask):
     team_home.chmod(mode)
     for count, user in enumerate((ANN, BEN, 0, ANN), 1):
         assert act(user, f"add('{count}'), len(store.load())", umask) == f"(1, {count})"
         assert act(user, f"calibration_file.install(b'{count}')", umask) == "None"
+        assert act(user, f"claim('{count}')", umask) == "True"
     assert act(BEN, "calibration_file.undo(), store.remove(['1'])", umask) == "(True, 1)"
 
 

@@ -4,6 +4,7 @@ import os
 import pytest
 
 import perfmodel
+from perfmodel.runs import store
 from tests.stand_ins import H100, nvidia_driver
 
 JOB = {"model": "gpt2", "training": {"seq_len": 512}}
@@ -105,3 +106,53 @@ def test_a_faulty_file_is_named_where_its_gpu_is_missed(site):
     site.write_text("gpu: L4\ngpus: 8")
     with pytest.raises(perfmodel.InvalidJob, match=r"gpu is missing.*site\.yaml"):
         perfmodel.predict(JOB)
+
+
+def test_a_scripts_check_takes_them_and_is_not_stopped():
+    answer = perfmodel.check(model="llama-3.1-8b", seq_len=512)
+    assert (answer.verdict, answer.job.hardware.gpu) == ("tight", "L4")
+    assert "hardware.cluster: north (from site.yaml)" in answer.assumptions
+
+
+def test_a_recorded_run_keeps_the_hardware_that_it_ran_on():
+    with perfmodel.record(JOB) as run:
+        for _ in range(3):
+            run.step(tokens=512)
+    ran_on = run.stored.job.hardware
+    assert (ran_on.gpu, ran_on.cluster, ran_on.interconnect) == ("cpu", "north", None)
+
+
+def test_collect_orders_runs_for_the_site_and_measures_what_is_here(main, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    job = ("--model", "gpt2", "--set", "training.seq_len=64", "--budget", "1")
+    ordered = main("collect", *job, "--dry-run", "--json").stdout
+    assert ('"L4"' in ordered, '"north"' in ordered) == (True, True)
+    assert "measure the CPU" in main("collect", *job, "--command", "true {micro_batch}").stderr
+
+
+def test_an_import_relabels_no_run_from_elsewhere(main, tmp_path):
+    rows = ["here,L4,", "unnamed,,", "card,T4,", "south,L4,south"]
+    table = ["model,seq_len,outcome,id,gpu,cluster", *(f"gpt2,64,ok,{row}" for row in rows)]
+    (tmp_path / "runs.csv").write_text("\n".join(table))
+    assert "cluster: north (from site.yaml)" in " ".join(
+        main("runs", "import", tmp_path / "runs.csv").stderr.split()
+    )
+    found = [run.job.hardware for run in store.load()]
+    assert [(each.gpu, each.cluster, each.network_gbps) for each in found] == [
+        *[("L4", "north", 25)] * 2,
+        ("T4", None, None),
+        ("L4", "south", None),
+    ]
+
+
+def test_runs_from_before_the_defaults_are_still_known_and_exports_stay_whole(main, site, tmp_path):
+    table, export = tmp_path / "runs.csv", tmp_path / "export.csv"
+    table.write_text("model,seq_len,outcome,gpu\ngpt2,64,ok,L4\n")
+    site.unlink()
+    main("runs", "import", table), main("runs", "export", export)
+    before = store.load()
+    site.write_text(SITE)
+    assert "Added 0" in main("runs", "import", table).stdout
+    store.location().unlink()
+    main("runs", "import", export)
+    assert store.load() == before
