@@ -172,7 +172,8 @@ def _apply_defaults(draft: Draft, config: ConfigKeys) -> None:
 
 def _name_unknown_keys(config: ConfigKeys) -> None:
     """A key that no reader knows may change memory or speed, so it counts as unmodelled."""
-    unknown = config.unknown_keys()
+    # A dump has hundreds of defaults that no reader knows, and none of them was asked for.
+    unknown = [key for key in config.unknown_keys() if not config.home(key).is_dump]
     if not unknown:
         return
     named = []

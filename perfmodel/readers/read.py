@@ -65,9 +65,6 @@ def _read(sources: Sequence[Source], overrides: Mapping[str, object]) -> Draft:
         from perfmodel.readers.framework_files import merge_frameworks
 
         merge_frameworks(draft, sources, layers)
-        # A dump has hundreds of defaults that no reader knows, and none of them was asked for.
-        ends = tuple(f"(in {item.name}; unknown to perfmodel)" for item in sources if item.is_dump)
-        draft.unmodelled = [line for line in draft.unmodelled if not line.endswith(ends)]
     else:
         for layer in filter(None, layers):
             merge(draft, layer)

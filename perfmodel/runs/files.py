@@ -229,7 +229,7 @@ def _from_parquet(content: bytes, name: str, state: ImportState, models: NamedMo
     if len(table) > MAX_PARQUET_ROWS:
         raise ValueError(f"there are more rows than the limit of {MAX_PARQUET_ROWS:,}. Split it")
     if store.is_store(table):
-        return store.decode(table, name)
+        return store.read(Path(name))  # again, as polars verifies no checksum
     rows = list(enumerate(map(Row, table.iter_rows(named=True)), 1))
     if set(pco.MARKS) <= set(table.columns):
         return pco.runs_of(rows, "row")

@@ -80,11 +80,6 @@ def is_store(table: "pl.DataFrame") -> bool:
     return {_VERSION, _RUN} <= set(table.columns)
 
 
-def decode(table: "pl.DataFrame", name: str) -> list[Run]:
-    """The file is read again, as polars verifies no checksum."""
-    return read(Path(name))
-
-
 def _change(path: Path, changed: Callable[[pa.Table], pa.Table]) -> int:
     """Add or drop rows while no other process does, and say by how many the store grew."""
     try:

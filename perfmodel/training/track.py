@@ -1,7 +1,6 @@
 """A record in MLflow of each training, tuning trial, evaluation and calibration."""
 
 import importlib.util
-import logging
 import os
 import re
 import tempfile
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from perfmodel.predictor.calibration.fit import Report
+from perfmodel.runs.trackers.mlflow_server import quiet_mlflow
 from perfmodel.spec.home import home
 
 EXPERIMENT = "perfmodel"
@@ -25,14 +25,10 @@ def track(
     """
     if os.environ.get("PERFMODEL_TRACK", "").strip().lower() == "off":
         return None
-    os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"  # read at import
-    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
     try:
-        import mlflow
+        mlflow = quiet_mlflow()
     except ImportError:
         return "Not recorded: MLflow comes with perfmodel's `train` extra."
-    for name in ("mlflow", "alembic"):
-        logging.getLogger(name).setLevel(logging.ERROR)
     try:
         _record(mlflow, kind, parameters, dict(_numbers(metrics, "")), files)
     except Exception as error:
