@@ -60,7 +60,7 @@ def timing(folder: Path) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--seeds", type=int, default=4)
     findings(parser.parse_args().seeds)
     with tempfile.TemporaryDirectory() as scratch:
         timing(Path(scratch))

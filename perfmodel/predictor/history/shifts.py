@@ -54,7 +54,7 @@ def shifts_in(jobs: Sequence[Job], dates: Dates, errors: Array, slow: Mask) -> l
         own, usable = [date for date, _ in dated], np.array([row for _, row in dated])
         values = errors[usable]
         starts = [bisect_left(own, drift.since) for drift in drifts_in(own, values, searches)]
-        drifts = _confirmed(_sharpened(starts, own, values), own, values, numbers[usable])
+        drifts = _confirmed(starts, own, values, numbers[usable])
         gain = _scatter(values) - _scatter(values + change_since(own, drifts))
         return gain, Shifted(among, rows, drifts)
 
@@ -100,9 +100,9 @@ def _sharpened(starts: list[int], dates: Sequence[datetime], values: Array) -> l
     for place in range(1, len(edges) - 1):
         first, edge, end = edges[place - 1 : place + 2]
         old, new = np.median(values[first:edge]), np.median(values[edge:end])
-        cost = np.cumsum(np.abs(values - old) - np.abs(values - new))
+        cost = np.cumsum(np.abs(values[first:end] - old) - np.abs(values[first:end] - new))
         room = range(first + FEWEST_RUNS, end - FEWEST_RUNS + 1)
-        edges[place] = min((cost[e - 1], e) for e in room if dates[e - 1] < dates[e])[1]
+        edges[place] = min((cost[e - first - 1], e) for e in room if dates[e - 1] < dates[e])[1]
     return edges[1:-1]
 
 
@@ -110,7 +110,7 @@ def _confirmed(
     starts: list[int], dates: Sequence[datetime], values: Array, jobs: Index
 ) -> list[Drift]:
     """Without those that are only a change of jobs, dropped one by one from the smallest."""
-    while starts:
+    while starts := _sharpened(starts, dates, values):
         periods = list(zip(np.split(jobs, starts), np.split(values, starts), strict=True))
         changes = np.diff([np.median(part) for _, part in periods]).tolist()
         drifts = [Drift(dates[start], size) for start, size in zip(starts, changes, strict=True)]
