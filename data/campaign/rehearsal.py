@@ -12,6 +12,7 @@ EXPERTS = {"experts": 4, "experts_per_token": 2, "expert_ffn": 32}
 TOWER = {"layers": 4, "hidden": 32, "heads": 2, "ffn": 64}
 MIXER = {"width": 64, "heads": 4, "groups": 2, "state": 16}
 IMAGE_TOKENS, SQUARE_PATCHES = 4, 8  # Gemma's tower makes a token of 4 x 4 patches
+TOKENS = 32
 CAP_GIB = 0.125
 TOO_MUCH = {"model.vocab": 65536, "training.seq_len": 256}
 
@@ -31,7 +32,8 @@ def miniature(job: Job, runs_out: bool = False) -> Job:
             side = SQUARE_PATCHES * model.vision.patch_size
             shape |= {"vision.image_size": side, "vision.positions": SQUARE_PATCHES**2}
     change = {f"model.{key}": value for key, value in shape.items()}
-    change |= {"training.seq_len": 32, "training.micro_batch": 2, "training.grad_accum": 1}
+    length = model.mixer.chunk if model.mixer else TOKENS  # a scan pads to whole chunks
+    change |= {"training.seq_len": length, "training.micro_batch": 2, "training.grad_accum": 1}
     change |= {"training.image_tokens": IMAGE_TOKENS} if training.images else {}
     change |= {"hardware.gpu": "cpu", "hardware.memory_gib": job.hardware.memory_gib and CAP_GIB}
     return revise(job, change | (TOO_MUCH if runs_out else {}))

@@ -10,19 +10,18 @@ export PYTHONPATH="$here/../..:$here/../../collectors${PYTHONPATH:+:$PYTHONPATH}
 export PERFMODEL_HOME="$out/home" HF_HUB_OFFLINE=1
 mkdir -p "$out"
 
-orders=$here/orders.jsonl runs=$out/runs.jsonl
+orders=$here/orders.jsonl runs=$out/runs.jsonl limits="--minutes 9 --timeout 240"
+[ -e "$out/trainer.log" ] || limits="--minutes 7 --timeout 240"
 if [ "${2:-}" = rehearse ]; then
     export CUDA_VISIBLE_DEVICES=
-    orders=$out/rehearsal.jsonl runs=$out/rehearsal.runs.jsonl
+    orders=$out/rehearsal.jsonl runs=$out/rehearsal.runs.jsonl limits=
     [ -e "$orders" ] || "$python" "$here/make.py" --gpu cpu --out "$orders"
 fi
 
-minutes=9
 if [ ! -e "$out/trainer.log" ]; then
-    minutes=7
     # Only this step needs perfmodel's own dependencies, so the rest goes on without it.
     timeout -k 10 120 "$python" -m perfmodel run --steps 5 -- "$python" "$here/trainer_script.py" \
         > "$out/trainer.log" 2>&1 || echo "perfmodel run failed. Delete $out/trainer.log to retry."
     tail -n 15 "$out/trainer.log"
 fi
-exec "$python" -m perfmodel_collectors "$orders" --out "$runs" --minutes $minutes --timeout 240
+exec "$python" -m perfmodel_collectors "$orders" --out "$runs" $limits

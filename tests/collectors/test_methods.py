@@ -1,5 +1,6 @@
 """The campaign's kinds of job, in the miniatures that its rehearsal runs."""
 
+import functools
 import importlib
 import json
 import math
@@ -87,6 +88,25 @@ def test_an_evaluation_counts_for_memory_and_leaves_training_alone(measured):
     before, after = measured(plain), measured(revise(plain, {"training.eval_batch": 64}))
     assert after.measured.allocated_gib * 2**30 > 2 * 4 * 64 * 16 * 1000  # logits and softmax
     assert after.metadata["losses"] == before.metadata["losses"]
+
+
+def test_layers_are_compiled_without_the_loss_and_share_one_graph(monkeypatch):
+    import torch
+    from perfmodel_collectors import batch, groups, hf_model, layout
+    from perfmodel_collectors.place import Place
+
+    graphs, cpu = [], torch.device("cpu")
+    tracing = functools.partial(torch.compile, backend=lambda g, _: graphs.append(g.code) or g)
+    monkeypatch.setattr(torch, "compile", tracing)
+    job = tiny("transformers", compile=True, compile_loss=False, recompute="full")
+    job = read_order(order_of(job)).job
+    alone = groups.join_groups(job, Place(rank=0, local_rank=0, store=None), cpu)
+    model = layout.apply_layout(hf_model.build(job), job, alone, cpu)
+    model.accumulate(batch.make_batch(job, 1, 0, cpu), lambda loss: loss)
+    torch.compiler.reset()
+    assert len(graphs) == 1
+    assert "scaled_dot_product_attention" in graphs[0]
+    assert "cross_entropy" not in graphs[0]
 
 
 def test_a_kernel_that_did_not_run_refuses_the_job():
