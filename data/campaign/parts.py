@@ -4,6 +4,7 @@ import itertools
 from typing import Any
 
 import perfmodel
+from perfmodel.launch.support import table_refusal
 from perfmodel.spec.job import Job
 from perfmodel.spec.resolve import resolve
 from perfmodel.spec.revision import revise
@@ -47,7 +48,8 @@ def compiled(gpu: str) -> list[Job]:
         job_of(gpu, "bert-base-uncased", seq_len=512, micro_batch=32, **FEW, **AMP),
     ]
     ways = [{"training.compile": True, "training.compile_loss": flag} for flag in (False, True)]
-    return [revise(job, way) for job in plain for way in ({}, *ways)]
+    jobs = [revise(job, way) for job in plain for way in ({}, *ways)]
+    return [job for job in jobs if not table_refusal(job)]  # layers alone, under recomputation
 
 
 def experts(gpu: str) -> list[Job]:

@@ -98,7 +98,7 @@ def test_layers_are_compiled_without_the_loss_and_share_one_graph(monkeypatch):
     graphs, cpu = [], torch.device("cpu")
     tracing = functools.partial(torch.compile, backend=lambda g, _: graphs.append(g.code) or g)
     monkeypatch.setattr(torch, "compile", tracing)
-    job = tiny("transformers", compile=True, compile_loss=False, recompute="full")
+    job = tiny("transformers", compile=True, compile_loss=False)
     job = read_order(order_of(job)).job
     alone = groups.join_groups(job, Place(rank=0, local_rank=0, store=None), cpu)
     model = layout.apply_layout(hf_model.build(job), job, alone, cpu)
