@@ -32,7 +32,7 @@ def command(
     ] = None,
     script: Annotated[
         str | None,
-        _text("--command", "TEXT", 'Measure your own script: "python train.py -b {micro_batch}".'),
+        _text("--command", "TEXT", 'Measure your own stack: "axolotl train {config}".'),
     ] = None,
     replay: Annotated[
         Path | None, _text("--replay", "RUNS", "Treat a file of runs as the cluster.")
@@ -71,7 +71,10 @@ def command(
     The runs are variations of FILE's job, or without one, of common jobs that suit this machine.
     Each is stored as it ends. If it is interrupted, the same command goes on.
 
-    Example: perfmodel collect config.yaml --budget 20
+    In --command, {config} is a copy of FILE with a variation written in, which saves, resumes and
+    reports nothing. A job field such as {micro_batch} is filled in too.
+
+    Example: perfmodel collect my.yaml --budget 5 --command "axolotl train {config}"
     """
     from perfmodel.cli import collect_run
     from perfmodel.cli.collect_setup import Request, Slurm
@@ -82,9 +85,11 @@ def command(
     _check_limits(goal, budget, max_minutes, seed)
     of_slurm = (partition, account, in_flight, sbatch or None, setup or None)
     slurm = slurm or any(value is not None for value in of_slurm)
-    _check_one({"--command": script is not None, "--replay": replay, "--slurm": slurm})
+    _check_one({"--replay": replay, "--slurm": slurm})
     _check_one({"--command": script is not None, "--replay": replay, "--dry-run": dry_run})
-    _check_one({"--command": script is not None, "--replay": replay, "--python": python})
+    _check_one(
+        {"--command": script is not None and not slurm, "--replay": replay, "--python": python}
+    )
     if out and not dry_run:
         raise BadInput("--out names the file of --dry-run. Add --dry-run, or leave --out out.")
     request = Request(

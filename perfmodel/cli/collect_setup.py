@@ -1,5 +1,8 @@
 """What `collect` was asked for, as a launcher and a pool of jobs."""
 
+import re
+import shlex
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,15 +12,21 @@ from msgspec.structs import replace
 from perfmodel.api import read_draft
 from perfmodel.collect import replay
 from perfmodel.collect.claims import ExclusiveLauncher
+from perfmodel.collect.copies import ConfigCopies, without_evaluation
 from perfmodel.collect.pool import Pool, key_of, pool_of
 from perfmodel.collect.pool_builder import LauncherLimits, common_pool, layout_pool, pool_around
-from perfmodel.launch.command import CommandLauncher
+from perfmodel.launch.command import CONFIG, Command, places_in, words_of
+from perfmodel.launch.command_launcher import CommandLauncher
 from perfmodel.launch.launcher import Launcher
 from perfmodel.launch.local import LocalLauncher
 from perfmodel.launch.support import worker_refusal
 from perfmodel.layouts.space import Change
 from perfmodel.machine.gpus import card_fields, local_gpus
 from perfmodel.predictor.predictor import Predictor, default_bundle
+from perfmodel.readers.launch_commands import launch_command
+from perfmodel.readers.merge import ACCUM, GLOBAL
+from perfmodel.readers.own_files import OwnFiles
+from perfmodel.readers.read import load_all
 from perfmodel.runs.files import read_runs
 from perfmodel.spec import words
 from perfmodel.spec.draft import Draft
@@ -31,6 +40,7 @@ from perfmodel.training.audit import audit
 
 _ON_CPU = "so these runs measure the CPU. They change no answer about a GPU."
 _IN_FLIGHT = 4
+_FLAGS = {f"hardware.{name}": f"--{name}" for name in ("gpu", "gpus", "nodes")}
 
 
 class Slurm(Struct, frozen=True):
@@ -70,30 +80,29 @@ class Setup(Struct, frozen=True):
 
 
 def for_measuring(request: Request) -> tuple[Launcher, Setup]:
+    command, notes = (None, []) if request.script is None else _command(request, request.script)
     launcher: Launcher
     request = replace(request, runs_here=not request.slurm)
     if request.slurm:
-        launcher = _slurm_launcher(request.slurm, request.python)
-        return launcher, _setup(request, LauncherLimits(launcher.refusal), local=False)
-    if request.script is None:
-        launcher = LocalLauncher(request.python)
-        return ExclusiveLauncher(launcher), _setup(
-            request, LauncherLimits(launcher.refusal), local=True
+        launcher, cancelled = _slurm_launcher(request.slurm, request.python, command)
+        if cancelled:
+            notes.append(
+                f"Cancelled what a killed collection left in Slurm: {', '.join(cancelled)}."
+            )
+    else:
+        launcher = ExclusiveLauncher(
+            CommandLauncher(command) if command else LocalLauncher(request.python)
         )
-    if not request.names_a_job:
-        raise BadInput("--command needs a job file that says what the script trains. Give one.")
-    draft, job, _ = _own_job(request)
-    launcher = CommandLauncher(
-        request.script,
-        job,
-        "training.global_batch" in draft.fields and "training.grad_accum" not in draft.fields,
-    )
-    limits = LauncherLimits(launcher.refusal, launcher.fields, launcher.keeps_batch)
-    return ExclusiveLauncher(launcher), _setup(request, limits, local=False)
+    if command:
+        limits = LauncherLimits(launcher.refusal, command.fields, command.keeps_batch)
+        setup = _setup(request, limits, local=False)
+    else:
+        setup = _for_worker(request, launcher.refusal, local=not request.slurm)
+    return launcher, replace(setup, notes=setup.notes + notes)
 
 
 def for_elsewhere(request: Request) -> Setup:
-    return _setup(request, LauncherLimits(worker_refusal), local=False)
+    return _for_worker(request, worker_refusal, local=False)
 
 
 def for_replay(request: Request, path: Path) -> tuple[replay.ReplayLauncher, Setup]:
@@ -124,6 +133,58 @@ def for_replay(request: Request, path: Path) -> tuple[replay.ReplayLauncher, Set
     jobs = [run.job for run in launcher.runs]
     changes = {key_of(other): replay.layout_change(job, other) for other in jobs} if job else {}
     return launcher, Setup(pool_of(jobs, own), notes, job, draft, changes)
+
+
+def _command(request: Request, text: str) -> tuple[Command, list[str]]:
+    if not (request.files if _has_config(request) else request.names_a_job):
+        raise BadInput("--command needs a job file that says what the script trains. Give one.")
+    draft, job, _ = _own_job(request)
+    if not _has_config(request):
+        return Command(text, job, GLOBAL in draft.fields and ACCUM not in draft.fields), []
+    copies = ConfigCopies(
+        request.files, request.changes, draft, words_of(text), request.goal == "fastest"
+    )
+    command = Command(text, job, copies=copies)
+    copies.check(command.placed)
+    note = "Only the training command changes in a copy of the script. Its other lines run as well."
+    return command, [note] * copies.is_script
+
+
+def _has_config(request: Request) -> bool:
+    return request.script is not None and CONFIG in places_in(request.script)
+
+
+def _for_worker(request: Request, refusal: Callable[[Job], str | None], local: bool) -> Setup:
+    are_files = request.files and all(Path(file).is_file() for file in request.files)
+    real = _real_thing(request) if are_files else None
+    if real is None:
+        return _setup(request, LauncherLimits(refusal), local)
+    hint = f"To measure the real thing: {real}"
+    setup = _setup(request, LauncherLimits(refusal, hint=hint), local)
+    if not any(hint in note for note in setup.notes):
+        setup.notes.append(f"The worker stands in for your framework's own trainer. {hint}")
+    return setup
+
+
+def _real_thing(request: Request) -> str | None:
+    """This request again, with the framework's own command."""
+    draft, job, _ = _own_job(request)
+    hardware = {name: item for name, item in draft.fields.items() if name.startswith("hardware.")}
+    files = OwnFiles([load_all(file) for file in request.files], hardware | request.changes)
+    if (command := launch_command(files, job)) is None:
+        return None
+    line = ["perfmodel", "collect", *request.files, "--budget", str(request.budget)]
+    line += ["--goal", request.goal] * (request.goal != "accuracy")
+    for name, value in request.changes.items():
+        line += [_FLAGS[name], str(value)] if name in _FLAGS else ["--set", f"{name}={value}"]
+    if slurm := request.slurm:
+        given = [("--partition", slurm.partition), ("--account", slurm.account)]
+        given += [("--sbatch", option) for option in slurm.options]
+        given += [("--setup", text) for text in slurm.setup]
+        line += [word for flag, value in given if value for word in (flag, value)]
+    line += ["--slurm"] * bool(request.slurm or job.hardware.nodes > 1)
+    quoted = shlex.quote(command) if re.search(r'["$`\\!]', command) else f'"{command}"'
+    return f"{shlex.join(line)} --command {quoted}"
 
 
 def _setup(request: Request, limits: LauncherLimits, local: bool) -> Setup:
@@ -157,7 +218,8 @@ def _own_job(request: Request) -> tuple[Draft, Job, list[str]]:
         draft = read_draft(request.files, {"hardware.gpu": "cpu", **request.changes})
         notes.append(f"The job names no GPU and this machine has none, {_ON_CPU}")
     resolved = resolve_draft(draft)
-    return draft, resolved.job, [*notes, *resolved.warnings]
+    job = without_evaluation(resolved.job) if _has_config(request) else resolved.job
+    return draft, job, [*notes, *resolved.warnings]
 
 
 def _common_hardware(request: Request, local: bool) -> tuple[dict[str, Any], list[str]]:
@@ -200,7 +262,10 @@ def _here(gpu: str | None, count: int | None) -> tuple[dict[str, Any], list[str]
     return (card | size if gpu is None or count is None else {}), []
 
 
-def _slurm_launcher(slurm: Slurm, python: str | None) -> Launcher:
+def _slurm_launcher(
+    slurm: Slurm, python: str | None, command: Command | None
+) -> tuple[Launcher, list[str]]:
+    """With the ids of the jobs that a killed collection had left, and that are now cancelled."""
     from perfmodel.launch.slurm import SlurmLauncher
 
     options = {}
@@ -210,6 +275,13 @@ def _slurm_launcher(slurm: Slurm, python: str | None) -> Launcher:
             raise BadInput(f"--sbatch {shown(option)}: write OPTION=VALUE, like qos=debug.")
         options[name.strip("- ")] = value
     slots = _IN_FLIGHT if slurm.in_flight is None else slurm.in_flight
-    return SlurmLauncher(
-        slurm.partition, slurm.account, slots, python=python, setup=slurm.setup, options=options
+    launcher = SlurmLauncher(
+        slurm.partition,
+        slurm.account,
+        slots,
+        python=python,
+        setup=slurm.setup,
+        options=options,
+        command=command,
     )
+    return launcher, launcher.cancel_orphans()

@@ -5,8 +5,10 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
 from perfmodel.collect.acquire import GOALS, Targets
+from perfmodel.collect.claims import keys_of
 from perfmodel.collect.pool import Pool
 from perfmodel.collect.posterior import Posterior, posterior_of, scopes_of
 from perfmodel.predictor.bundle import Bundle
@@ -68,6 +70,24 @@ class Chooser:
                 self._posteriors[scope].expect(self._places[key][1])
             self._basis[scope] = own, coming
 
+    def measured(self, runs: Sequence[Run]) -> set[str]:
+        """The keys of the jobs that these runs have settled.
+
+        Where no sample reached a job's length, any other that they fit in gives the same run.
+        """
+        jobs = dict(zip(self._pool.keys, self._pool.table.jobs, strict=True))
+        keys = set().union(*map(keys_of, runs))
+        for run in runs:
+            longest = run.measured.max_seq_len or run.job.training.seq_len
+            for asked in (jobs[key] for key in keys_of(run) & jobs.keys()):
+                if longest < asked.training.seq_len:
+                    keys |= {
+                        key
+                        for key, job in jobs.items()
+                        if job.training.seq_len >= longest and _alike_but_for_length(job, asked)
+                    }
+        return keys
+
     def choose(
         self, excluded: Collection[str], longest_s: float = math.inf, share_s: float = math.inf
     ) -> Pick | None:
@@ -127,3 +147,7 @@ class Chooser:
             oom_probability=float(posterior.oom_probability[place]),
             cost_s=cost_s,
         )
+
+
+def _alike_but_for_length(job: Job, other: Job) -> bool:
+    return replace(job, training=replace(job.training, seq_len=other.training.seq_len)) == other

@@ -10,8 +10,8 @@ from typing import Literal
 from msgspec import Struct
 
 from perfmodel.collect.choose import Chooser, Pick
-from perfmodel.collect.claims import Claims, keys_of
-from perfmodel.launch.launcher import Launcher, Refused
+from perfmodel.collect.claims import Claims
+from perfmodel.launch.launcher import Launcher, Refused, Unwritable, last_lines
 from perfmodel.spec.errors import BadInput
 from perfmodel.spec.run import Run
 
@@ -21,7 +21,6 @@ _LEAST_TIMEOUT_S = 600.0  # a first run may compile kernels or read a model from
 _TIMEOUT_COSTS = 10.0
 # Crashes or refusals in a row that end a collection: before any run has worked, and after.
 _PATIENCE = {False: 3, True: 8}
-_ERROR_LINES = 6
 _WAKE_S = 0.1  # polars has waits restart after a signal, so an endless one would never see Ctrl-C
 
 
@@ -104,7 +103,7 @@ class Loop:
     def _next(self) -> Pick | None:
         runs = self._claims.runs()
         self._chooser.learn(runs, [pick.key for pick, _ in self._in_flight.values()])
-        had = set().union(*map(keys_of, runs))
+        had = self._chooser.measured(runs)
         while self._left_s:
             # The first run also pays for the worker's start, so it says little of the pace.
             left = self._left_s / statistics.median(self._paces[1:] or [1.0])
@@ -125,6 +124,8 @@ class Loop:
         pick, started = self._in_flight[future]
         try:
             run = future.result()
+        except Unwritable:
+            run = None
         except Refused as refusal:
             run = None
             self._faults.append(str(refusal))
@@ -137,8 +138,7 @@ class Loop:
         if run.measured.outcome != "failed":
             self._faults, self._worked = [], True
         elif run.metadata.get("cause") == "crash":
-            tail = str(run.metadata.get("error", "")).splitlines()[-_ERROR_LINES:]
-            self._faults.append("\n".join(["The runs crash. The last one said:", *tail]))
+            self._faults.append("\n".join(["The runs crash. The last one said:", *last_lines(run)]))
         return Step(self.spent, pick, run)
 
 
@@ -146,7 +146,7 @@ def choose_ahead(
     chooser: Chooser, runs: Sequence[Run], budget: int, seconds: float = math.inf
 ) -> list[Pick]:
     """Jobs to run elsewhere, each chosen as if those before it had been measured."""
-    had = set().union(*map(keys_of, runs))
+    had = chooser.measured(runs)
     picks: list[Pick] = []
     while len(picks) < budget:
         chooser.learn(runs, [pick.key for pick in picks])

@@ -34,16 +34,17 @@ _PLAIN = {
     "training.offload": (),
     "training.expandable_segments": False,
 }
-_OWN_SCRIPT = "--command measures any job, through your own script."
+OWN_SCRIPT = "--command measures any job, through your own script."
 
 
 class LauncherLimits(Struct, frozen=True):
     """What a launcher can run. `command_fields` are those that a command can vary: None for the
-    worker."""
+    worker. `hint` tells how to measure what the worker only stands in for."""
 
     refusal: Callable[[Job], str | None]
     command_fields: frozenset[str] | None = None
     keeps_batch: bool = False  # the script holds the global batch, whatever it is told
+    hint: str = OWN_SCRIPT
 
     def runnable(self, job: Job) -> Job:
         """The job, or the nearest one that can be run here. Raises Refused if there is none."""
@@ -60,8 +61,10 @@ class LauncherLimits(Struct, frozen=True):
                 other = other and revise(other, change)
                 if other and not self.refusal(other):
                     return other
-        hinted = self.command_fields is not None or "--command" in reason
-        raise Refused(reason if hinted else f"{reason} {_OWN_SCRIPT}")
+        hinted = self.command_fields is not None or (
+            "--command" in reason and self.hint == OWN_SCRIPT
+        )
+        raise Refused(reason if hinted else f"{reason} {self.hint}")
 
     def kept(self, jobs: Sequence[Job]) -> list[Job]:
         """Those that can be run here in their own framework, on the engine that is here."""
@@ -114,7 +117,7 @@ def pool_around(
         jobs = _quick(predictor, jobs, longest_s)
     elif len(jobs) == 1:
         notes.append(
-            "--command can run this one job only. Give it places: {micro_batch}, {seq_len}."
+            "--command can run this one job only. Give it places: {config}, or {micro_batch}."
         )
     return pool_of(jobs, job if here.hardware.gpu == job.hardware.gpu else None), notes
 
@@ -139,11 +142,11 @@ def layout_pool(
     if len(changes) == 1 and limits.command_fields is not None:
         raise BadInput(
             "--command can run no other layout of this job. Give it places for what may change: "
-            "{micro_batch} with {grad_accum}, {recompute}, {zero}, {tp}, {pp}."
+            "{config}, or {micro_batch} with {grad_accum}, {recompute}, {zero}, {tp}, {pp}."
         )
     swaps = [f"{asked} as {ran}" for asked, ran in sorted(engines) if asked != ran]
     if swaps and base == job:
-        notes.append(f"The worker runs {', '.join(swaps)}, and stores it as that. {_OWN_SCRIPT}")
+        notes.append(f"The worker runs {', '.join(swaps)}, and stores it as that. {limits.hint}")
     return pool_of(jobs), changes, notes
 
 
@@ -163,7 +166,7 @@ def _runnable_with_note(
     note += f"These runs have {_changes(job, other)}, and are stored as that."
     if other.framework != job.framework:
         note += f" They do not calibrate {job.framework} jobs."
-    return other, [f"{note} {_OWN_SCRIPT}"]
+    return other, [f"{note} {limits.hint}"]
 
 
 def _changes(job: Job, other: Job, section: str = "") -> str:

@@ -8,10 +8,15 @@ from perfmodel.spec.job import Job
 from perfmodel.spec.run import DATE, Measured, Run, now
 
 ERROR_CHARACTERS = 2000
+_LAST_LINES = 12
 
 
 class Refused(BadInput):
     """The job cannot be run as it is written. Nothing was measured."""
+
+
+class Unwritable(Refused):
+    """The user's own file cannot say this job. That tells nothing of the other jobs."""
 
 
 class Closed(Exception):
@@ -46,3 +51,8 @@ def failed_run(job: Job, cause: str, error: str) -> Run:
     }
     measured = Measured(outcome="failed")
     return Run(id=uuid.uuid4().hex[:16], job=job, measured=measured, metadata=metadata)
+
+
+def last_lines(run: Run) -> list[str]:
+    """The end of what a failed run printed."""
+    return str(run.metadata.get("error", "")).splitlines()[-_LAST_LINES:]

@@ -1,11 +1,13 @@
 """Runs jobs on a Slurm cluster through submitit: a Slurm job for each, with a task on each node.
 
-Each run gets a private folder on the shared file system, with a copy of the worker. Its reply is
-read as JSON; submitit's pickled result is never loaded.
+Each run gets a private folder on the shared file system, with a copy of the worker or of the
+user's config. Replies are read as JSON; submitit's pickled result is never loaded.
 """
 
+import contextlib
 import json
 import math
+import os
 import shlex
 import shutil
 import subprocess
@@ -13,10 +15,15 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
+import msgspec
+from filelock import BaseFileLock, FileLock, Timeout
+
+from perfmodel.launch import node
+from perfmodel.launch.command import Command
+from perfmodel.launch.command_output import recorded_run, unrecorded_run
 from perfmodel.launch.launcher import ERROR_CHARACTERS, Closed, Refused, failed_run
 from perfmodel.launch.orders import order_of, run_from_reply
 from perfmodel.launch.support import worker_folder, worker_refusal
@@ -33,6 +40,8 @@ LOOK_S = 0.2  # between looks at the folder
 ASK_S = (1.0, 30.0)  # between questions to the controller, at first and at most
 LATE_REPLY_S = 60.0  # NFS may hide a new file for this long
 CLIENT_TIMEOUT_S = 60.0
+LAST_NODE_S = 60  # for the other nodes, once the command has ended on one
+_IN_FLIGHT = "in-flight"  # a file in a run's folder, while a collector answers for its job
 _KILLED = ("CANCELLED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "BOOT_FAIL", "DEADLINE")
 _ENDED = (*_KILLED, "COMPLETED", "FAILED", "TIMEOUT", "FORGOTTEN")
 _HOPELESS = (
@@ -49,6 +58,8 @@ class SlurmLauncher:
 
     `setup` holds shell lines to run first, such as `module load cuda`. `options` are sbatch's own,
     without their dashes; they replace the launcher's. An empty value makes a flag.
+
+    With a `command`, that is measured in place of the worker, and `python` must have perfmodel.
     """
 
     def __init__(
@@ -60,6 +71,7 @@ class SlurmLauncher:
         python: str | None = None,
         setup: Sequence[str] = (),
         options: Mapping[str, object] | None = None,
+        command: Command | None = None,
     ) -> None:
         try:
             import submitit
@@ -72,7 +84,7 @@ class SlurmLauncher:
         if slots < 1:
             raise BadInput(f"--in-flight is {slots}. Use 1 or more.")
         self.slots = slots
-        self._submitit = submitit
+        self._submitit, self._command = submitit, command
         self._folder = (folder or home() / "slurm").resolve()
         self._python = python or sys.executable
         self._setup = list(setup)
@@ -82,30 +94,52 @@ class SlurmLauncher:
         self._lock = threading.Lock()
 
     def refusal(self, job: Job) -> str | None:
-        return worker_refusal(job)
+        return self._command.refusal(job) if self._command else worker_refusal(job)
 
     def measure(self, job: Job, timeout_s: float) -> Run:
         """The time-out starts when the job does: waiting in the queue doesn't count."""
-        order = order_of(job)
-        with self._lock:  # or a job submitted during `close` would be left in the queue
-            if self._closed.is_set():
-                raise Closed
-            folder = self._prepare(order)
-            slurm_id = self._submit(job, folder, min(timeout_s, LONGEST_S))
-            self._in_flight.add(slurm_id)
-        state = None
+        slurm_id = state = None
+        folder, owner = self._new_folder()
         try:
-            state = self._wait(slurm_id, folder / "reply.json")
-            run = _outcome(job, folder, slurm_id, state)
+            words, timeout_s = self._prepare(job, folder, min(timeout_s, LONGEST_S))
+            with self._lock:  # or a job submitted during `close` would be left in the queue
+                if self._closed.is_set():
+                    raise Closed
+                slurm_id = self._submit(job, folder, words, timeout_s)
+                self._in_flight.add(slurm_id)
+            state = self._wait(slurm_id, folder / ("end-0" if self._command else "reply.json"))
+            run = self._outcome(job, folder, slurm_id, state)
         finally:
-            if state is None:
+            if slurm_id and state is None:
                 _client("scancel", slurm_id)
             with self._lock:
-                self._in_flight.discard(slurm_id)
+                self._in_flight -= {slurm_id}
+            (folder / _IN_FLIGHT).unlink(missing_ok=True)
+            owner.release()
             if state in (None, "REPLIED"):  # else its logs are all there is to go on
                 shutil.rmtree(folder, ignore_errors=True)
         run.metadata["slurm_job"] = slurm_id
         return run
+
+    def cancel_orphans(self) -> list[str]:
+        """Cancel the jobs of collectors that were killed. Returns their ids.
+
+        A job is known by its script, which lies in its folder: an id may have been given out again.
+        """
+        orphans = []
+        for marker in self._folder.glob(f"run-*/{_IN_FLIGHT}"):
+            with contextlib.suppress(Timeout, OSError), _owner(marker.parent).acquire(timeout=0):
+                orphans += [marker.parent] * marker.exists()
+        if not orphans:
+            return []
+        queue = _client("squeue", "--noheader", "--all", f"--user={os.getuid()}", "--format=%i %o")
+        jobs = [line.partition(" ") for line in queue.stdout.splitlines()]
+        slurm_ids = [each for each, _, script in jobs if Path(script).parent.parent in orphans]
+        if queue.returncode or (slurm_ids and _client("scancel", *slurm_ids).returncode):
+            return []  # the next start tries again
+        for folder in orphans:
+            shutil.rmtree(folder, ignore_errors=True)
+        return slurm_ids
 
     def close(self) -> None:
         self._closed.set()
@@ -114,39 +148,72 @@ class SlurmLauncher:
         if slurm_ids:
             _client("scancel", *slurm_ids)
 
-    def _prepare(self, order: dict[str, Any]) -> Path:
-        try:
+    def _new_folder(self) -> tuple[Path, BaseFileLock]:
+        """With a lock that ends when this process does."""
+        with self._writing():
             make_folder(self._folder)
             folder = Path(tempfile.mkdtemp(prefix="run-", dir=self._folder))
+            (owner := _owner(folder)).acquire()
+            (folder / _IN_FLIGHT).touch()
+        return folder, owner
+
+    def _prepare(self, job: Job, folder: Path, timeout_s: float) -> tuple[list[object], float]:
+        """The arguments of each node's Python, and how long it may take."""
+        path = folder / "order.json"
+        with self._writing():
+            if self._command:
+                order = self._command.order(job, folder, timeout_s)
+                path.write_bytes(msgspec.json.encode(order))
+                per_node = 0 if self._command.has_srun else job.hardware.gpus // job.hardware.nodes
+                return ["-m", node.__name__, path, per_node], order.timeout_s
+            path.write_text(json.dumps(order_of(job)))
             worker = worker_folder()
             shutil.copytree(worker, folder / worker.name, ignore=shutil.ignore_patterns("__*__"))
-            (folder / "order.json").write_text(json.dumps(order))
+        words = [folder / worker.name, path, "--meet", folder, "--timeout", f"{timeout_s:f}"]
+        return words, timeout_s
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
         except OSError as error:
             raise BadInput(
                 f"{self._folder}: cannot be written ({error}). Choose another."
             ) from None
-        return folder
 
-    def _submit(self, job: Job, folder: Path, timeout_s: float) -> str:
+    def _submit(self, job: Job, folder: Path, words: Sequence[object], timeout_s: float) -> str:
         request = resources(job, timeout_s, self._options)
+        # srun doesn't inherit this from sbatch in Slurm 22.05.
+        srun = [f"--cpus-per-task={request['cpus_per_task']}"]
         executor = self._submitit.SlurmExecutor(folder / "logs", python=shlex.quote(self._python))
         executor.update_parameters(
             nodes=job.hardware.nodes,
             ntasks_per_node=1,
             stderr_to_stdout=True,
             setup=self._setup,
-            # srun doesn't inherit this from sbatch in Slurm 22.05.
-            srun_args=[f"--cpus-per-task={request['cpus_per_task']}"],
+            srun_args=[*srun, f"--wait={LAST_NODE_S}"] if self._command else srun,
+            use_srun=not (self._command and self._command.has_srun),
             additional_parameters=request,
         )
-        command = [self._python, folder / worker_folder().name, folder / "order.json"]
-        command += ["--meet", folder, "--timeout", f"{timeout_s:f}"]
         try:
-            function = self._submitit.helpers.CommandFunction([str(word) for word in command])
+            function = self._submitit.helpers.CommandFunction([self._python, *map(str, words)])
             return str(executor.submit(function).job_id)
         except RuntimeError as error:
-            shutil.rmtree(folder, ignore_errors=True)
             raise Refused(f"Slurm refused the job: {' '.join(str(error).split())}") from None
+
+    def _outcome(self, job: Job, folder: Path, slurm_id: str, state: str) -> Run:
+        if not self._command:
+            if state == "REPLIED":
+                return run_from_reply(job, json.loads((folder / "reply.json").read_bytes()))
+            return _unanswered(job, folder, slurm_id, state, "submitit")
+        first = next(iter(node.endings(folder)), None)
+        if run := recorded_run(folder, first.node if first else 0):
+            return run
+        if first is None or state in _KILLED:
+            return _unanswered(job, folder, slurm_id, state, "perfmodel and submitit")
+        if first.refused:
+            raise Refused(first.refused)
+        return unrecorded_run(job, folder, first.status, first.node)
 
     def _wait(self, slurm_id: str, reply: Path) -> str:
         """Until Slurm has let go of the job, so that `slots` bounds what is in the queue."""
@@ -221,17 +288,19 @@ def _client(*command: str) -> "subprocess.CompletedProcess[str]":
         return subprocess.CompletedProcess(command, 1, "", "")
 
 
-def _outcome(job: Job, folder: Path, slurm_id: str, state: str) -> Run:
-    if state == "REPLIED":
-        return run_from_reply(job, json.loads((folder / "reply.json").read_bytes()))
-    logs = sorted((folder / "logs").glob("*.out"))
+def _owner(folder: Path) -> BaseFileLock:
+    return FileLock(folder / "owner.lock")
+
+
+def _unanswered(job: Job, folder: Path, slurm_id: str, state: str, needs: str) -> Run:
+    logs = sorted(folder.glob("*.log")) or sorted((folder / "logs").glob("*.out"))
     log = "\n".join(path.read_text(errors="replace")[-ERROR_CHARACTERS:] for path in logs[:1])
-    ending = f"Slurm job {slurm_id} ended as {state}; its logs are in {folder / 'logs'}."
+    ending = f"Slurm job {slurm_id} ended as {state}; its logs are in {folder}."
     if state in _KILLED or state == "TIMEOUT":
         return failed_run(job, "timeout" if state == "TIMEOUT" else "killed", f"{log}\n{ending}")
-    # The worker replies whatever a job does, so this is the set-up's fault and not the job's.
+    # A node replies whatever a job does, so this is the set-up's fault and not the job's.
     last_lines = " ".join(log.splitlines()[-3:])
     raise Refused(
-        f"The worker didn't start. {ending} The nodes must see that folder, and their Python "
-        f"must have submitit. {last_lines}".strip()
+        f"The run didn't start. {ending} The nodes must see that folder, and their Python "
+        f"must have {needs}. {last_lines}".strip()
     )

@@ -46,6 +46,14 @@ def test_jobs_that_surely_fail_are_never_run_however_large_the_budget():
     assert {pick.job for pick in ahead(pool_of(jobs))} == set(jobs[:2])
 
 
+def test_a_length_that_no_sample_reached_settles_the_other_lengths_that_they_fit_in():
+    jobs = [revise(JOB, {"training.seq_len": length}) for length in (256, 512, 1024, 2048)]
+    seen = revise(JOB, {"training.seq_len": 300})
+    marks = {"collected_job": key_of(JOB)}
+    run = Run(id="short", job=seen, measured=Measured(outcome="ok"), metadata=marks)
+    assert [pick.job for pick in ahead(pool_of(jobs), runs=[run])] == jobs[:1]
+
+
 def test_runs_in_flight_are_unlike_each_other_and_stored_ones_are_not_repeated(pool):
     picks = ahead(pool)
     for name in ("seq_len", "micro_batch", "recompute"):

@@ -1,12 +1,12 @@
 import shlex
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-from perfmodel.launch.command import CommandLauncher
-from perfmodel.launch.launcher import Refused
+from perfmodel.launch.command import Command
+from perfmodel.launch.command_launcher import CommandLauncher
+from perfmodel.launch.launcher import Refused, last_lines
 from perfmodel.spec.errors import BadInput
 from perfmodel.spec.revision import revise
 from tests.collectors.jobs import eventually, is_alive, tiny
@@ -29,6 +29,10 @@ sys.exit(1)
 """
 
 
+def launcher(command):
+    return CommandLauncher(Command(command, BASE))
+
+
 @pytest.fixture
 def script(tmp_path):
     def write(source):
@@ -39,9 +43,9 @@ def script(tmp_path):
 
 
 def test_the_script_gets_the_job_s_fields_and_reports_through_record(script, home):
-    launcher = CommandLauncher(script(TRAIN) + " {micro_batch} {training.grad_accum}", BASE)
-    assert launcher.fields == {"training.micro_batch", "training.grad_accum"}
-    run = launcher.measure(revise(BASE, {"training.micro_batch": 4}), 120)
+    command = Command(script(TRAIN) + " {micro_batch} {training.grad_accum}", BASE)
+    assert command.fields == {"training.micro_batch", "training.grad_accum"}
+    run = CommandLauncher(command).measure(revise(BASE, {"training.micro_batch": 4}), 120)
     training = run.job.training
     assert run.measured.outcome == "ok"
     assert (training.micro_batch, training.grad_accum, training.seq_len) == (4, 2, 8)  # 8 were seen
@@ -49,14 +53,16 @@ def test_the_script_gets_the_job_s_fields_and_reports_through_record(script, hom
     assert not list(home.rglob("*.parquet"))  # storing it is the loop's business
 
 
-def test_values_stay_inside_their_argument_and_other_braces_stay():
+def test_values_stay_inside_their_argument_and_other_braces_stay(tmp_path):
     job = revise(BASE, {"hardware.cluster": "a b; $(touch x) {tp}"})
     command = (
         """A={gpus} run --on={cluster} \\\n '{"zero": {zero}}' {{tp}} ${HOME} {compile} {job}"""
     )
-    assert CommandLauncher(command, job).arguments(job, Path("j.json")) == [
-        *("A=1", "run", "--on=a b; $(touch x) {tp}", '{"zero": 0}'),
-        *("{tp}", "${HOME}", "false", "j.json"),
+    order = Command(command, job).order(job, tmp_path, 1)
+    assert order.environment == {"A": "1"}
+    assert order.words == [
+        *("run", "--on=a b; $(touch x) {tp}", '{"zero": 0}'),
+        *("{tp}", "${HOME}", "false", str(tmp_path / "job.json")),
     ]
 
 
@@ -74,7 +80,7 @@ def test_values_stay_inside_their_argument_and_other_braces_stay():
     ],
 )
 def test_a_job_is_refused_unless_the_command_can_say_how_it_differs(places, change, refused):
-    reason = CommandLauncher(f"train {places}", BASE).refusal(revise(BASE, change))
+    reason = Command(f"train {places}", BASE).refusal(revise(BASE, change))
     assert (reason and reason.split()[0]) == refused
 
 
@@ -91,7 +97,7 @@ def test_a_job_is_refused_unless_the_command_can_say_how_it_differs(places, chan
 )
 def test_a_command_that_cannot_work_says_why(command, words):
     with pytest.raises(BadInput, match=words):
-        CommandLauncher(command, BASE).measure(BASE, 120)
+        launcher(command).measure(BASE, 120)
 
 
 @pytest.mark.parametrize(
@@ -103,22 +109,31 @@ def test_a_command_that_cannot_work_says_why(command, words):
     ],
 )
 def test_a_script_that_dies_before_recording_is_classed_by_how(script, source, outcome, cause):
-    run = CommandLauncher(script(source), BASE).measure(BASE, 120)
+    run = launcher(script(source)).measure(BASE, 120)
     assert (run.measured.outcome, run.metadata.get("cause")) == (outcome, cause)
+
+
+def test_a_failed_run_keeps_its_own_error_and_not_its_launcher_s_traceback(script):
+    child = "print('10%', end='\\r'); print('20%'); raise KeyError('text')"
+    source = (
+        f"import subprocess, sys; subprocess.run([sys.executable, '-c', {child!r}], check=True)"
+    )
+    lines = last_lines(launcher(script(source)).measure(BASE, 120))
+    assert "20%" in lines
+    assert "KeyError: 'text'" in lines
+    assert not any("subprocess.py" in line for line in lines)
 
 
 def test_a_job_that_the_command_cannot_express_is_not_run():
     with pytest.raises(Refused, match=r"training\.seq_len"):
-        CommandLauncher("true", BASE).measure(revise(BASE, {"training.seq_len": 32}), 120)
+        launcher("true").measure(revise(BASE, {"training.seq_len": 32}), 120)
 
 
 @pytest.mark.parametrize(
     ("seconds", "timeout_s", "cause"), [(0, 120, "crash"), (600, 2, "timeout")]
 )
 def test_no_rank_outlives_the_run(script, tmp_path, seconds, timeout_s, cause):
-    run = CommandLauncher(f"{script(SPAWN)} {tmp_path}/pid {seconds}", BASE).measure(
-        BASE, timeout_s
-    )
+    run = launcher(f"{script(SPAWN)} {tmp_path}/pid {seconds}").measure(BASE, timeout_s)
     assert run.metadata["cause"] == cause
     assert not is_alive((tmp_path / "pid").read_text())
 
@@ -127,9 +142,8 @@ def test_no_rank_outlives_kill_9_of_perfmodel(script, tmp_path, pytestconfig, mo
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     pid, command = tmp_path / "pid", f"{script(SPAWN)} {tmp_path}/pid 600"
     source = (
-        "from perfmodel.launch.command import CommandLauncher;"
-        "from tests.collectors.jobs import tiny;"
-        f"CommandLauncher({command!r}, tiny()).measure(tiny(), 600)"
+        "from tests.launch.test_command import BASE, launcher;"
+        f"launcher({command!r}).measure(BASE, 600)"
     )
     with subprocess.Popen([sys.executable, "-c", source], cwd=pytestconfig.rootpath) as parent:
         assert eventually(lambda: pid.exists() and pid.read_text())

@@ -1,16 +1,20 @@
 """Against the real Slurm that .ci/slurm starts, and never against any other."""
 
+import shlex
 import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
-from perfmodel.launch.launcher import Closed, Refused
+from perfmodel.launch.command import Command
+from perfmodel.launch.launcher import Closed, Refused, last_lines
 from perfmodel.launch.slurm import SlurmLauncher, resources
 from perfmodel.spec.errors import BadInput
 from tests.collectors.jobs import LLAMA, eventually, tiny
+from tests.conftest import ROOT
 
 CONF = Path("/run/perfmodel-slurm/slurm.conf")
 LOOPBACK = ["export GLOO_SOCKET_IFNAME=lo"]
@@ -35,7 +39,7 @@ def slurm(monkeypatch, tmp_path, request):
         command = ["squeue", "--noheader", "--format=%i", "--name", name, *more]
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
 
-    make.queued = queued
+    make.queued, make.name = queued, name
     return make
 
 
@@ -57,6 +61,48 @@ def test_runs_are_in_flight_together_span_nodes_and_end_on_one_node_s_oom(slurm,
     assert spread.metadata["losses"][:3] == pytest.approx(alone.metadata["losses"][:3], abs=3e-6)
     assert len(spread.metadata["allocated_gib_by_rank"]) == 2
     assert slurm.queued() == list((tmp_path / "a folder").iterdir()) == []
+
+
+def test_each_node_runs_the_command_and_the_first_to_fail_is_shown(slurm, tmp_path):
+    (tmp_path / "train.sh").write_text(
+        f'echo $1 $2 $PET_NNODES $PET_NODE_RANK $PET_MASTER_ADDR >"{tmp_path}/saw-$NODE_RANK"\n'
+        'if [ $1 = 1 ]; then echo "no data here"; exit 3; fi\n'
+    )
+    job = tiny(hardware={"gpus": 2, "nodes": 2})
+    command = Command(f"sh {tmp_path}/train.sh {{node_rank}} {{master_addr}}", job)
+    run = slurm(command=command).measure(job, 300)
+    assert [(tmp_path / f"saw-{rank}").read_text().split() for rank in "01"] == [
+        [rank, "127.0.0.1", "2", rank, "127.0.0.1"] for rank in "01"
+    ]
+    assert run.measured.outcome == "failed"
+    assert any("no data here" in line for line in last_lines(run))
+
+
+def test_a_command_with_its_own_srun_is_started_once(slurm, tmp_path):
+    job = tiny(hardware={"gpus": 2, "nodes": 2})
+    task = shlex.quote(f"echo $SLURM_NODEID >>{tmp_path}/tasks; sleep 1; exit 3")
+    slurm(command=Command(f"srun sh -c {task}", job)).measure(job, 300)
+    assert sorted((tmp_path / "tasks").read_text().split()) == ["0", "1"]
+
+
+def test_a_killed_collector_s_job_is_cancelled_and_a_living_one_s_is_not(slurm, tmp_path):
+    living = slurm({"hold": ""})
+    source = (
+        "import pathlib; from tests.launch.test_slurm import SlurmLauncher, tiny;"
+        f"SlurmLauncher(folder=pathlib.Path({str(tmp_path / 'a folder')!r}),"
+        f"options={{'hold': '', 'job-name': {slurm.name!r}}}).measure(tiny(), 300)"
+    )
+    with subprocess.Popen([sys.executable, "-c", source], cwd=ROOT) as killed:
+        orphans = eventually(slurm.queued)
+        killed.kill()
+    with ThreadPoolExecutor() as pool:
+        pool.submit(living.measure, tiny(), 300)
+        both = eventually(lambda: len(ids := slurm.queued()) == 2 and ids)
+        cancelled, left = slurm().cancel_orphans(), slurm.queued()
+        living.close()
+    assert cancelled == orphans
+    assert {*left} == {*both} - {*orphans}
+    assert list((tmp_path / "a folder").iterdir()) == []
 
 
 def test_close_takes_waiting_jobs_out_of_the_queue(slurm):

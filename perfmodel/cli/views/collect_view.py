@@ -9,6 +9,7 @@ from perfmodel.cli.views.terminal import say, table
 from perfmodel.collect.choose import Pick
 from perfmodel.collect.claims import keys_of
 from perfmodel.collect.loop import Loop, Step
+from perfmodel.launch.launcher import last_lines
 from perfmodel.predictor.calibration.fit import Report
 from perfmodel.readers.write_back import keys_to_write
 from perfmodel.spec import words
@@ -22,7 +23,6 @@ _ENDINGS = {
     "candidates": "No other job is worth a run: each has been measured, or would surely fail.",
 }
 _PAIR = 15  # columns of `predicted / measured`
-_ERROR_CHARACTERS = 160
 # What `record` sees for itself, and so may differ from what a script was asked for.
 _SEEN = ("hardware", "seq_len")
 
@@ -55,8 +55,8 @@ class Progress:
             text += " (another process used the GPU)"
         seconds = _pair(pick.step_s, step_seconds(run) if outcome == "ok" else None, word)
         self._line(f"{step.number}/{self._budget}", seconds, _pair(guess, size, word), text)
-        if outcome == "failed" and (error := str(run.metadata.get("error", "")).splitlines()):
-            self._line("", "", "", error[-1][:_ERROR_CHARACTERS])
+        if outcome == "failed" and (lines := last_lines(run)):
+            say(*(f"    | {line}" for line in lines), err=True)
 
     def _line(self, *cells: str) -> None:
         say(table(None, [cells], right=range(3), least_widths=self._widths), err=True)
