@@ -34,7 +34,7 @@ _PLAIN = {
     "training.offload": (),
     "training.expandable_segments": False,
 }
-OWN_SCRIPT = "--command measures any job, through your own script."
+_OWN_SCRIPT = "--command measures any job, through your own script."
 
 
 class LauncherLimits(Struct, frozen=True):
@@ -44,7 +44,7 @@ class LauncherLimits(Struct, frozen=True):
     refusal: Callable[[Job], str | None]
     command_fields: frozenset[str] | None = None
     keeps_batch: bool = False  # the script holds the global batch, whatever it is told
-    hint: str = OWN_SCRIPT
+    hint: str = _OWN_SCRIPT
 
     def runnable(self, job: Job) -> Job:
         """The job, or the nearest one that can be run here. Raises Refused if there is none."""
@@ -62,7 +62,7 @@ class LauncherLimits(Struct, frozen=True):
                 if other and not self.refusal(other):
                     return other
         hinted = self.command_fields is not None or (
-            "--command" in reason and self.hint == OWN_SCRIPT
+            "--command" in reason and self.hint == _OWN_SCRIPT
         )
         raise Refused(reason if hinted else f"{reason} {self.hint}")
 

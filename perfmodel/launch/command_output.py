@@ -11,17 +11,21 @@ import msgspec
 
 from perfmodel.launch import reaper
 from perfmodel.launch.launcher import ERROR_CHARACTERS, Refused, failed_run
+from perfmodel.probe.gauges import OOM_MESSAGE
 from perfmodel.spec.job import Job
 from perfmodel.spec.resolve import resolve
 from perfmodel.spec.run import Measured, Run
 
-_OOM = re.compile(r"(CUDA|HIP)( error:)? out of memory|OutOfMemoryError: ")
 LOG_BYTES = 1 << 16  # torchrun's own summary follows the rank's error
 # A launcher's own traceback says only that its child failed, and would hide why.
 _LAUNCHERS_TRACEBACK = re.compile(
     r"^Traceback \(most recent call last\):\n(?: .*\n)+"
     r"(?:(subprocess\.CalledProcessError.*)|.*ChildFailedError.*\n=+\n(?s:.*?)\n=+$)",
     re.MULTILINE,
+)
+# A terminal's codes, torch's prefix to a traceback, and what `perfmodel run` says itself.
+_CLUTTER = re.compile(
+    r"\x1b\[[\d;]*[A-Za-z]|^\[rank\d+\]: ?|^perfmodel: no training.*", re.MULTILINE
 )
 _SHOWN_LINES = 6
 
@@ -53,7 +57,9 @@ def unrecorded_run(job: Job, folder: Path, status: int | None, node: int = 0) ->
             "optimizer steps, or call run.step() inside `with perfmodel.record(JOB) as run:`."
             + "".join(f"\n  {line}" for line in log.splitlines()[-_SHOWN_LINES:])
         )
-    if oom := _OOM.search(log):  # while loading, say, or on a rank that took the others with it
+    if oom := OOM_MESSAGE.search(
+        log
+    ):  # while loading, say, or on a rank that took the others with it
         run = failed_run(job, "crash", log[oom.start() :][:ERROR_CHARACTERS])
         del run.metadata["cause"]
         unseen = ("training.seq_len",)
@@ -68,7 +74,7 @@ def _output(folder: Path, node: int) -> str:
     """Its end, as a terminal would show it: a progress bar only as it last stood."""
     with log_file(folder, node).open("rb") as stream:
         stream.seek(max(0, stream.seek(0, os.SEEK_END) - LOG_BYTES))
-        text = re.sub(r"\x1b\[[\d;]*[A-Za-z]", "", stream.read().decode(errors="replace"))
+        text = _CLUTTER.sub("", stream.read().decode(errors="replace"))
     text = "\n".join(line.rstrip().rpartition("\r")[2] for line in text.split("\n"))
     return "\n".join(filter(None, _LAUNCHERS_TRACEBACK.sub(r"\1", text).splitlines()))
 

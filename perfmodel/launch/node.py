@@ -31,7 +31,7 @@ def endings(folder: Path) -> list[Ending]:
     return sorted(found, key=lambda ending: (ending.status == 0, ending.at))
 
 
-def meeting_variables(slurm: Mapping[str, str], per_node: int) -> dict[str, str]:
+def meeting_variables(slurm: Mapping[str, str], per_node: int, program: str) -> dict[str, str]:
     """What torchrun, Lightning and LLaMA-Factory read to find the other nodes."""
     nodes, rank = slurm["SLURM_JOB_NUM_NODES"], slurm["SLURM_NODEID"]
     plain = {
@@ -43,7 +43,8 @@ def meeting_variables(slurm: Mapping[str, str], per_node: int) -> dict[str, str]
     }
     variables = plain | {f"PET_{name}": value for name, value in plain.items()}
     variables["SLURM_JOB_NAME"] = "interactive"  # or Lightning takes each task for a rank
-    if per_node == 1 and nodes != "1":  # with one GPU, a command may start no launcher
+    # A bare script is itself the rank. With these, `trl` would take its own child's place.
+    if per_node == 1 and nodes != "1" and Path(program).name.startswith("python"):
         variables |= {"RANK": rank, "WORLD_SIZE": nodes, "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
     return variables
 
@@ -51,7 +52,7 @@ def meeting_variables(slurm: Mapping[str, str], per_node: int) -> dict[str, str]
 def _main(path: Path, per_node: int) -> None:
     """With no processes `per_node`, the command starts its own tasks."""
     order = msgspec.json.decode(path.read_bytes(), type=Order)
-    meeting = meeting_variables(os.environ, per_node) if per_node else {}
+    meeting = meeting_variables(os.environ, per_node, order.words[0]) if per_node else {}
     node = int(meeting.get("NODE_RANK", 0))
     try:
         status = finish(start(order, meeting), order.timeout_s)

@@ -88,8 +88,8 @@ def _toml(text: str, changes: list[tuple[Place, Any]]) -> str:
 def _yaml(text: str, changes: list[tuple[Place, Any]]) -> str:
     """Empty if ruamel.yaml cannot read it."""
     from ruamel.yaml import YAML
-    from ruamel.yaml.error import YAMLError
     from ruamel.yaml.constructor import RoundTripConstructor
+    from ruamel.yaml.error import YAMLError
     from ruamel.yaml.representer import RoundTripRepresenter
 
     class LastKeyWins(RoundTripConstructor):  # as with PyYAML, which the frameworks use

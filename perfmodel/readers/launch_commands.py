@@ -25,6 +25,8 @@ def launch_command(files: OwnFiles, job: Job) -> str | None:
         if job.hardware.nodes > 1:
             trl += " --machine_rank {node_rank} --main_process_ip {master_addr}"
             trl += " --main_process_port {master_port}"
+    elif job.hardware.gpus > 1:
+        trl += f" --nproc_per_node {per_node}"
     # Only torchrun finds the other nodes by itself.
     axolotl = "axolotl train {config}" + " --launcher torchrun" * (job.hardware.nodes > 1)
     is_yaml_cfg = "language_model" in files.config.data

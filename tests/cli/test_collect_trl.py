@@ -61,6 +61,7 @@ def test_trl_is_measured_and_the_user_s_files_stay_as_they_were(main, tmp_path, 
     monkeypatch.chdir(project)
     monkeypatch.setenv("SLURM_CONF", str(SLURM_CONF))
     monkeypatch.setenv("HF_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
     before = contents(project)
     done = main("collect", "my.yaml", "--budget", 1, "--command", TRL, *where)
     assert done.returncode == 0, done.stderr
