@@ -80,9 +80,9 @@ class Setup(Struct, frozen=True):
 
 
 def for_measuring(request: Request) -> tuple[Launcher, Setup]:
+    request = replace(request, runs_here=not request.slurm)
     command, notes = (None, []) if request.script is None else _command(request, request.script)
     launcher: Launcher
-    request = replace(request, runs_here=not request.slurm)
     if request.slurm:
         launcher, cancelled = _slurm_launcher(request.slurm, request.python, command)
         if cancelled:

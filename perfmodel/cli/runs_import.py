@@ -66,7 +66,7 @@ def command(
     state = ImportState(mapped=_pairs(mapped or []), missing=flatten(changes), skip_bad=skip_bad)
     state.job = read(job, changes) if job else None
     runs = read_all(files, state)
-    if not runs:
+    if state.skipped and not runs:
         raise BadInput("\n".join([*state.skipped, "No run could be read, so none was stored."]))
     if unknown := [column for column in state.mapped if column not in state.columns]:
         close = nearest(unknown[0], state.columns)

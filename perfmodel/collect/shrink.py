@@ -85,6 +85,14 @@ def _halvings(job: Job, layers: int, length: int, vocab: int, hidden: int) -> It
         yield {"training.seq_len": max(seq_len // 2, length), "training.target_len": None}
     if model.vocab > vocab:
         yield {"model.vocab": max(_half(model.vocab), vocab)}
+    if model.vision and model.vision.layers > layers:
+        fewer = max(model.vision.layers // 2, layers)
+        yield {"model.vision.layers": fewer, "model.vision.full_attention_layers": 0}
+    if (mixer := model.mixer) and mixer.width > max(hidden, 2 * model.hidden) and mixer.heads > 1:
+        heads = mixer.heads // 2
+        sizes = {"width": mixer.width // mixer.heads * heads, "heads": heads}
+        sizes["groups"] = math.gcd(heads, -(-mixer.groups // 2))
+        yield {f"model.mixer.{name}": size for name, size in sizes.items()}
     if model.hidden > hidden and not model.depths:
         heads, kv_heads, head_dim = model.heads, model.kv_heads, model.head_dim
         if heads > 1:

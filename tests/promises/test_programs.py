@@ -53,11 +53,11 @@ def test_a_bare_column_means_the_field_that_it_meant(main, tmp_path):
 
 
 def test_a_bare_place_in_a_command_means_the_field_that_it_meant():
-    from perfmodel.launch.command import CommandLauncher
+    from perfmodel.launch.command import Command
 
     job = perfmodel.predict(JOB).job
     for place, field in WORDS["keywords"].items():
-        assert CommandLauncher(f"train {{{place}}}", job).fields == {field}
+        assert Command(f"train {{{place}}}", job).fields == {field}
 
 
 def test_every_word_for_a_value_means_what_it_meant():
