@@ -25,7 +25,7 @@ from perfmodel.readers.read import load_all, read
 from perfmodel.readers.source import Source
 from perfmodel.spec.draft import Draft, OpenQuestion
 from perfmodel.spec.errors import InvalidJob, either, nearest, shown
-from perfmodel.spec.fields import BARE_NAMES, FIELDS, flatten
+from perfmodel.spec.fields import BARE_NAMES, FIELDS, SECTIONS, flatten
 from perfmodel.spec.job import Job
 from perfmodel.spec.model import Vision
 from perfmodel.spec.spellings import spelled
@@ -81,10 +81,9 @@ def request_of(sources: Sequence[Any], settings: Mapping[str, Any]) -> Request:
 
 def _dotted(settings: Mapping[str, Any]) -> dict[str, Any]:
     """`seq_len=4096` stands for `training.seq_len`; `hardware={"gpu": ...}` is a whole section."""
-    sections = ("model", "hardware", "training", "parallel")
     named = {}
     for key, value in settings.items():
-        if key not in BARE_NAMES and key not in FIELDS and key not in sections:
+        if key not in BARE_NAMES and key not in FIELDS and key not in SECTIONS:
             close = nearest(key, BARE_NAMES)
             hint = f" Did you mean {either(close)}?" if close else ""
             raise InvalidJob(f"{shown(key)} is no field of a job.{hint}")

@@ -132,7 +132,8 @@ class Choices(Struct, frozen=True, kw_only=True, cache_hash=True):
     copies_logits: bool
     compiles_loss: bool
     gathers_logits: bool
-    reference_pass: bool  # DPO also runs the reference model, or the policy with its adapters off
+    reference_pass: bool  # the reference model runs too, or the policy with its adapters off
+    old_pass: bool  # GRPO takes the log-probabilities of what it has sampled, before it trains
 
     # How a layer is split
     tp: int
@@ -158,7 +159,7 @@ class Choices(Struct, frozen=True, kw_only=True, cache_hash=True):
 
     @property
     def forward_passes(self) -> int:
-        return 1 + self.reference_pass
+        return 1 + self.reference_pass + self.old_pass
 
     def widened(self, size: int) -> int:
         """What CUDA's autocast makes of the input of softmax, layer_norm and pow."""
@@ -329,7 +330,8 @@ def choices_of(job: Job, batch: Batch) -> Choices:
         copies_logits=settled.copies_logits,
         compiles_loss=(training.compile or habits.static_graph) and settled.compile_loss,
         gathers_logits=parallel.tp > 1 and not settled.split_logits,
-        reference_pass=training.objective == "dpo" and not training.reference_free,
+        reference_pass=training.objective in ("dpo", "grpo") and not training.reference_free,
+        old_pass=_is_off_policy(job),
         tp=parallel.tp,
         sp=parallel.tp if parallel.sp else 1,
         ep=parallel.ep,
@@ -337,6 +339,14 @@ def choices_of(job: Job, batch: Batch) -> Choices:
         context=parallel.cp_mode if parallel.cp > 1 else None,
     )
     return _shared(choices)
+
+
+def _is_off_policy(job: Job) -> bool:
+    """Whether other weights, or other kernels, made the completions than those that train."""
+    generation = job.generation
+    if generation is None:
+        return False
+    return generation.engine == "vllm" or generation.reuses > 1 or bool(generation.rollout_batch)
 
 
 def frozen_choices(choices: Choices) -> Choices:

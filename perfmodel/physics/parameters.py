@@ -78,5 +78,5 @@ def _counted(weights: Weights) -> Parameters:
 def count_parameters(model: Model, objective: str = "lm") -> int:
     """A model's own parameters, a tied matrix once."""
     training = {"seq_len": 1, "objective": objective}
-    job = complete(model, "transformers", {"gpu": "H100"}, training, {}, [], [])
+    job = complete(model, "transformers", {"gpu": "H100"}, training, {}, {}, [], [])
     return round(job_weights(job).total)

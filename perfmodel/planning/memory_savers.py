@@ -15,6 +15,7 @@ from perfmodel.layouts.space import (
     Space,
 )
 from perfmodel.spec.gpus import gpu_of
+from perfmodel.spec.job import Generation, Job
 from perfmodel.spec.layout import mesh_of
 from perfmodel.spec.model import IMAGE_FAMILIES
 
@@ -24,6 +25,7 @@ _ROUNDING, _ADAPTERS, _QUANTISED, _SHORTER = 1, 2, 3, 4
 _MUCH_TROUBLE = 0.2
 _SHORTEST = 128
 _MOST_SPLITS = 12
+_SHARES = [parts / 20 for parts in range(2, 18)]  # of a GPU, for vLLM
 _FULL_OFFLOAD = ("optimizer", "params")
 
 
@@ -66,6 +68,8 @@ def _offered(space: Space, change: Change) -> bool:
 def _harmless(space: Space) -> Iterator[MemorySaver]:
     job, mesh = space.job, mesh_of(space.job)
     training, parallel = job.training, job.parallel
+    if job.generation:
+        yield from _of_generation(job, job.generation)
     if (training.eval_batch or 1) > 1:
         sizes = sorted({1, min(training.micro_batch, (training.eval_batch or 1) // 2)})
         yield MemorySaver([{"training.eval_batch": size} for size in reversed(sizes)], trouble=0.0)
@@ -85,6 +89,25 @@ def _harmless(space: Space) -> Iterator[MemorySaver]:
     )
     if job.hardware.gpu != "cpu":
         yield from _offloads(space)
+
+
+def _of_generation(job: Job, generation: Generation) -> Iterator[MemorySaver]:
+    if (generation.logprob_batch or 0) > job.training.micro_batch:
+        yield MemorySaver([{"generation.logprob_batch": job.training.micro_batch}], trouble=0.0)
+    if generation.engine != "vllm" or not generation.colocated:
+        return
+    if not generation.sleep:
+        yield MemorySaver([{"generation.sleep": True}])
+    # Too small a share is as fatal as too large a one.
+    shares = sorted(
+        {*_SHARES} - {generation.memory_fraction}, key=lambda s: abs(s - generation.memory_fraction)
+    )
+    yield MemorySaver([{"generation.memory_fraction": share} for share in shares], trouble=0.0)
+    splits = [tp for tp in (2, 4, 8) if tp > generation.tp]
+    yield MemorySaver([{"generation.tp": tp} for tp in splits], trouble=0.05)
+    if not {"params", "optimizer"} <= {*generation.offload}:
+        moved = tuple(sorted({*generation.offload, "params", "optimizer"}))
+        yield MemorySaver([{"generation.offload": moved}], trouble=0.1)
 
 
 def _splits(space: Space) -> list[Change]:

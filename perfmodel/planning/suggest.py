@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeVar
 from perfmodel.layouts.space import Change
 from perfmodel.planning.memory_savers import MemorySaver, memory_savers_of, note_on
 from perfmodel.planning.variants import Variant, VariantPredictor
+from perfmodel.predictor.vllm_start import STARVED
 from perfmodel.readers.write_back import launch_note
 from perfmodel.spec.answer import Answer, Suggestion
 
@@ -168,7 +169,11 @@ def _without(applied: Applied, place: int) -> Applied:
 
 
 def _need(answer: Answer) -> float:
-    return answer.memory.allocated_gib.value if _host_suffices(answer) else math.inf
+    """A share that starves vLLM saves memory, and leads nowhere."""
+    is_starved = any(STARVED in warning for warning in answer.warnings)
+    return (
+        math.inf if is_starved or not _host_suffices(answer) else answer.memory.allocated_gib.value
+    )
 
 
 def _host_suffices(answer: Answer) -> bool:

@@ -108,7 +108,7 @@ def differences(job: Job, after: Job) -> Change:
     """By dotted field, followers included: it can be written over the whole job as it stands."""
     names = (
         f"{section}.{key}"
-        for section in ("hardware", "training", "parallel")
+        for section in ("hardware", "training", "parallel", *["generation"] * bool(job.generation))
         for key, value in asdict(getattr(after, section)).items()
         if value != getattr(getattr(job, section), key)
     )

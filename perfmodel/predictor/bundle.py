@@ -174,7 +174,7 @@ def _trees_in(folder: Path) -> set[str]:
 
 def _inputs(fitted: Fitted) -> str:
     constants = sorted([*fitted.time_constants, *fitted.allocator_constants])
-    return _digest(repr([FEATURES, AXES, speed.TIME_TERMS, constants]).encode())[:12]
+    return _digest(repr([FEATURES, AXES, speed.TRAINING_TERMS, constants]).encode())[:12]
 
 
 def _digest(content: bytes) -> str:

@@ -52,7 +52,7 @@ CHOICES: dict[str, tuple[str | None, ...]] = {
     "attention": ("flash", "sdpa", "eager"),
     "method": ("full", "lora", "qlora"),
     "loss": ("standard", "fused", "chunked"),
-    "objective": ("lm", "classification", "dpo"),
+    "objective": ("lm", "classification", "dpo", "grpo"),
     "quantization": (None, "nf4", "int8", "gptq4", "gptq8", "mxfp4", "nvfp4"),
     "recompute": ("none", "selective", "full"),
 }

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 from msgspec import Struct
 
-from perfmodel.physics.speed import TIME_TERMS, step_terms
+from perfmodel.physics.speed import TRAINING_TERMS, step_terms
 from perfmodel.predictor.bundle import Bundle
 from perfmodel.predictor.coverage import FAR, Nearness, trust
 from perfmodel.predictor.features import FEATURES, columns
@@ -28,7 +28,12 @@ from perfmodel.predictor.table import Index, Mask, Table, distinct_rows, tabulat
 from perfmodel.predictor.trees import Array
 from perfmodel.spec.run import GIB
 
-SPEED_FEATURES = (*FEATURES, *(f"share_{term}" for term in TIME_TERMS), "log2_pass_s", "fullness")
+SPEED_FEATURES = (
+    *FEATURES,
+    *(f"share_{term}" for term in TRAINING_TERMS),
+    "log2_pass_s",
+    "fullness",
+)
 # What an open choice can shift: each of `peaks.KINDS`, then these.
 MARGIN, SECONDS = len(KINDS), len(KINDS) + 1
 
@@ -103,7 +108,7 @@ def speed_rows(table: Table, constants: Mapping[str, float]) -> Array:
     return np.column_stack(
         [
             features,
-            terms / total[:, None],
+            terms[:, : len(TRAINING_TERMS)] / total[:, None],
             np.log2(total) - features[:, _GRAD_ACCUM],
             (table.memory.state + table.memory.batch).max(axis=1)
             / (2 ** features[:, _MEMORY] * GIB),

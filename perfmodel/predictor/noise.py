@@ -20,6 +20,7 @@ _OF_A_STEP = {
     "traffic": ("traffic", "bubble", "other GPUs"),
     "host": ("host", "offload"),
     "memory-bound": ("memory-bound",),
+    "generation": ("generation",),
 }
 _IN_STEP = np.array(
     [[any(word in term for word in words) for words in _OF_A_STEP.values()] for term in TIME_TERMS]

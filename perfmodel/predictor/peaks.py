@@ -51,7 +51,7 @@ def peaks_of(memory: Memories, allocator: Array, log_factors: Array) -> Peaks:
     factor = np.exp(log_factors)
     cached, stranded, context = allocator.T
     cached, context = cached * factor[:, 2], context * factor[:, 3]
-    state, batch = memory.state * factor[:, :1], memory.batch * factor[:, 1:2]
+    state, batch = memory.state * factor[:, :1] + memory.pool, memory.batch * factor[:, 1:2]
     moment = (state + batch).argmax(axis=1)
     terms = np.stack([state[rows, moment], batch[rows, moment], cached, context], axis=1)
 

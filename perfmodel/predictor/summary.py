@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from perfmodel.physics.memory.generating import VLLM
 from perfmodel.physics.speed import TIME_TERMS, WORK
 from perfmodel.predictor.advice import to_narrow
 from perfmodel.predictor.bundle import Bundle
@@ -11,13 +12,16 @@ from perfmodel.predictor.coverage import LEVELS
 from perfmodel.predictor.forecast import Forecast
 from perfmodel.predictor.outlook import VERDICTS, outlook
 from perfmodel.predictor.trees import Array
+from perfmodel.predictor.vllm_start import with_vllm_start
 from perfmodel.spec.answer import Answer, Memory, Range, Throughput, Verdict
 from perfmodel.spec.draft import Resolved
-from perfmodel.spec.job import tokens_per_sample
+from perfmodel.spec.job import Job, tokens_per_sample
 from perfmodel.spec.run import GIB
 
 _LOADING = "loading the model, and saving checkpoints"
 _EVALUATION = "evaluation and generation (give training.eval_batch to have evaluation modelled)"
+_REWARDS = "evaluation, and the time and memory of the rewards"
+_SERVER = "the memory of the vLLM server, on its own GPUs"
 _PEAK, _TERA = WORK.index("peak_flops"), 1e12
 _HOST_TIGHT = 0.85  # of a node's RAM: the system and the data loaders need the rest
 _USUAL_HOST_GIB = 32.0  # below this, a job's need of RAM is not worth a line
@@ -59,6 +63,8 @@ def summarise(
         fastest, teraflops, terms, level, calibration, counts, advice = rest
         job, moment = item.job, estimate.moments[peak]
         breakdown = {name: size * scales[0] for name, size in moment.state.items() if size}
+        if VLLM in breakdown:
+            breakdown[VLLM] = moment.state[VLLM] / GIB
         for name, size in moment.batch.items():
             if size:
                 breakdown[name] = breakdown.get(name, 0.0) + size * scales[1]
@@ -67,10 +73,14 @@ def summarise(
             *item.warnings,
             *(f"Not modelled: {text}" for text in item.unmodelled),
         ]
-        unchecked = (
-            list(item.unchecked) or [_LOADING, _EVALUATION][: 2 - bool(job.training.eval_batch)]
-        )
+        unchecked = list(item.unchecked) or _unchecked(job)
         verdict, host_gib = VERDICTS[place], estimate.host_bytes / GIB
+        phase = moment.phase
+        if estimate.pool:
+            verdict, risk, decides = with_vllm_start(
+                estimate.pool, capacity * GIB, verdict, risk, warnings
+            )
+            phase = "generation" if decides else phase
         if host_gib:
             verdict, risk = _with_host(item, host_gib, verdict, risk, warnings, unchecked)
         samples = job.training.global_batch
@@ -90,7 +100,7 @@ def summarise(
                     device_gib=Range(*kinds[2]),
                     capacity_gib=capacity,
                     breakdown_gib=breakdown,
-                    peak_phase=moment.phase,
+                    peak_phase=phase,
                     host_gib=host_gib,
                 ),
                 throughput=Throughput(
@@ -112,6 +122,12 @@ def summarise(
             )
         )
     return answers
+
+
+def _unchecked(job: Job) -> list[str]:
+    if job.generation:
+        return [_LOADING, _REWARDS] + [_SERVER] * (not job.generation.colocated)
+    return [_LOADING] if job.training.eval_batch else [_LOADING, _EVALUATION]
 
 
 def _rate(amount: float, seconds: Sequence[float]) -> Range:

@@ -8,6 +8,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from perfmodel.physics.memory import MemoryEstimate, estimate_memory
+from perfmodel.physics.memory.generating import VLLM
 from perfmodel.physics.parameters import parameters_of
 from perfmodel.physics.speed import WORK, Rates, model_flops, rates_on, work_of
 from perfmodel.predictor.features import CHOICES, STACK, columns, features_of, on_reference_gpus
@@ -26,12 +27,13 @@ _Key = TypeVar("_Key", bound=Hashable)
 
 
 class Memories(Struct, frozen=True):
-    """The memory prior, a row a job. `state` and `batch` have a column for each moment."""
+    """The memory prior, a row a job. The next three have a column for each moment."""
 
     jobs: Sequence[Job]
     estimates: Sequence[MemoryEstimate]
     state: Array
     batch: Array
+    pool: Array  # vLLM takes what it is told to, so no factor is learned on it
     capacity: Array  # bytes
 
     def take(self, rows: Index) -> "Memories":
@@ -40,6 +42,7 @@ class Memories(Struct, frozen=True):
             [self.estimates[row] for row in rows],
             self.state[rows],
             self.batch[rows],
+            self.pool[rows],
             self.capacity[rows],
         )
 
@@ -135,11 +138,12 @@ def memories_of(jobs: Sequence[Job], estimates: Sequence[MemoryEstimate]) -> Mem
     sums: list[float] = []
     for estimate in estimates:
         for moment in estimate.moments:
-            sums += (sum(moment.state.values()), sum(moment.batch.values()))
-        sums += (0.0, 0.0) * (width - len(estimate.moments))
-    both = np.array(sums, dtype=np.float64).reshape(len(jobs), width, 2)
+            pool = moment.state.get(VLLM, 0.0)
+            sums += (sum(moment.state.values()) - pool, sum(moment.batch.values()), pool)
+        sums += (0.0, 0.0, 0.0) * (width - len(estimate.moments))
+    state, batch, pools = np.moveaxis(np.array(sums).reshape(len(jobs), width, 3), 2, 0)
     capacity = np.array([gpu_of(job.hardware).memory_gib * GIB for job in jobs], dtype=np.float64)
-    return Memories(jobs, estimates, both[:, :, 0], both[:, :, 1], capacity)
+    return Memories(jobs, estimates, state, batch, pools, capacity)
 
 
 def rows_by(keys: Iterable[_Key]) -> dict[_Key, Index]:

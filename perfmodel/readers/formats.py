@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from perfmodel.spec.fields import SECTIONS
+
 COMMAND_LINE = "the overrides"  # stands for the file in the origin of an override
 JOB = "job"
 FRAGMENT = "fragment"  # no format's marks: more keys for the file before it, or a misspelt job
@@ -13,7 +15,7 @@ TITLES = (
     "or accelerate"
 )
 
-_JOB_SECTIONS = frozenset({"model", "hardware", "training", "parallel", "framework", "version"})
+_JOB_SECTIONS = frozenset({*SECTIONS, "framework", "version"})
 
 # The first format that has one of its marks in the document wins, so the general ones come last.
 _MARKS = {

@@ -12,6 +12,7 @@ MICRO, ACCUM, GLOBAL = "training.micro_batch", "training.grad_accum", "training.
 SEQ_LEN, PRECISION, LOSS = "training.seq_len", "training.precision", "training.loss"
 RECOMPUTE, OFFLOAD = "training.recompute", "training.offload"
 ENGINE, ZERO = "parallel.engine", "parallel.zero"
+PROMPT, COMPLETION = "generation.prompt_len", "generation.completion_len"
 _SPLITS = ("parallel.tp", "parallel.pp", "parallel.cp")
 _CARD = tuple(f"hardware.{name}" for name in ("memory_gib", "tflops", "bandwidth_gbs", "link_gbs"))
 PP, CHUNKS, STAGE_LAYERS = "parallel.pp", "parallel.chunks", "parallel.stage_layers"
@@ -93,6 +94,8 @@ def _stale(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterable[str]:
         yield from ("training.recompute_fraction", "training.recompute_modules")
     if changed("training.seq_len"):
         yield from ("training.mean_seq_len", "training.document_len")
+    if changed(PROMPT, COMPLETION) and both.keys() >= {PROMPT, COMPLETION}:
+        yield SEQ_LEN
     if changed(PP):
         yield from END_STAGES
     if changed(PP, CHUNKS, *END_STAGES, "model.name", "model.layers"):

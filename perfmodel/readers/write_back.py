@@ -18,6 +18,7 @@ from perfmodel.spec.revision import revise
 # For a job file, the format that shows what its framework can do.
 _FORMAT_OF = {"transformers": "axolotl", "pytorch": "torchtitan", "unsloth": "llama-factory"}
 _ANYWHERE = frozenset({DP, *(name for name in FIELDS if name.startswith("hardware."))})
+_OF_GENERATION = ("generation.sleep", "generation.memory_fraction", "generation.tp")
 # Fields that a change moves along with it, and that a job file may have written out.
 _FOLLOWERS = (ACCUM, GLOBAL, DP, NODES, "parallel.engine", "training.precision")
 _LAUNCHER_KEYS = {
@@ -70,7 +71,8 @@ def expressible(draft: Draft) -> frozenset[str]:
     kind = _capable_format(draft)
     if kind is None:
         return frozenset(FIELDS)
-    return _ANYWHERE | {*kind.spellings, ACCUM}
+    of_a_job_file = () if _main_format(draft) else _OF_GENERATION
+    return _ANYWHERE | {*kind.spellings, ACCUM, *of_a_job_file}
 
 
 def allowed_values(draft: Draft) -> Mapping[str, tuple[object, ...]]:

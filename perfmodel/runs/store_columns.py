@@ -74,7 +74,7 @@ def _all_columns() -> dict[str, Column]:
         "set_aside": Column(pa.list_(pa.string()), lambda run: list(run.set_aside)),
     }
     for name, field in FIELDS.items():
-        if name.rpartition(".")[0] in PARTS:  # which a model may lack
+        if name.rpartition(".")[0] in (*PARTS, "generation"):  # which a job may lack
             columns[name] = _column(field.type, partial(_job_cell, name))
         elif name != "version":
             columns[name] = _column(field.type, attrgetter(f"job.{name}"))

@@ -11,7 +11,7 @@ from msgspec import inspect as types
 
 from perfmodel.spec import spellings
 from perfmodel.spec.errors import InvalidJob, either, nearest, shown
-from perfmodel.spec.job import Hardware, Job, Parallel, Training
+from perfmodel.spec.job import Generation, Hardware, Job, Parallel, Training
 from perfmodel.spec.model import LayerSizes, Mixer, Model, Vision
 from perfmodel.spec.parsed import Repeating
 from perfmodel.spec.pattern import layers_in
@@ -22,6 +22,7 @@ SECTIONS: dict[str, type[Struct]] = {
     "hardware": Hardware,
     "training": Training,
     "parallel": Parallel,
+    "generation": Generation,
 }
 # Records inside a section. Their fields are dotted too, as in `model.vision.layers`.
 PARTS: dict[str, type[Struct]] = {"model.mixer": Mixer, "model.vision": Vision}

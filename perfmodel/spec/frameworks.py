@@ -46,6 +46,7 @@ class Habits(Struct, frozen=True, kw_only=True, cache_hash=True):
     mixer_kernels: bool = False  # it brings fla or mamba_ssm, or cannot run without them
     fused_adapters: bool = False  # one autograd function runs a block's matrices and their adapters
     offloads_checkpoints: bool = False
+    shares_with_vllm: bool = False  # one copy of the weights both trains and generates
     selective: Selective = "attention"
     stops_early: bool = False  # a checkpoint reruns only what the backward pass needs
     regathers_inputs: bool = False  # with sp, a linear map gathers its input again in backward
@@ -106,7 +107,7 @@ FRAMEWORKS: dict[Framework, Habits] = {
     # The Trainer accumulates under accelerate's no_sync.
     "transformers": Habits(
         other_names="hf huggingface hugging-face trainer trl axolotl llama-factory llamafactory "
-        "peft accelerate ms-swift",
+        "peft accelerate ms-swift swift verl",
         sharded_engine="deepspeed",
         always_autocast=True,
         norm="early-cast",
@@ -234,6 +235,7 @@ FRAMEWORKS["unsloth"] = replace(
     mixer_kernels=True,
     fused_adapters=True,
     offloads_checkpoints=True,
+    shares_with_vllm=True,
 )
 _BY_NAME = {
     word: name

@@ -6,7 +6,7 @@ A field that is `None` is left to the framework: `settled.settled_of` gives what
 from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from perfmodel.spec.model import Model, OptionalDepth, Probability
 
@@ -99,7 +99,7 @@ class Training(Struct, frozen=True, kw_only=True, cache_hash=True, omit_defaults
     attention: Literal["flash", "sdpa", "eager"]
     method: Literal["full", "lora", "qlora"]
     loss: Literal["standard", "fused", "chunked"]  # fused: one 16-bit copy of the logits
-    objective: Literal["lm", "dpo", "classification"]
+    objective: Literal["lm", "dpo", "classification", "grpo"]
     compile: bool
     offload: tuple[Offload, ...]
 
@@ -111,7 +111,7 @@ class Training(Struct, frozen=True, kw_only=True, cache_hash=True, omit_defaults
     train_embeddings: bool = False  # beside adapters or frozen layers: also the head
     quantization: Quantization | None = None  # set for qlora; mxfp4 and nvfp4 are of the experts
     upcast_frozen: bool | None = None  # qlora: unquantised layers are held in fp32
-    reference_free: bool = False  # dpo: pairs, but no reference model or pass (ORPO, SimPO)
+    reference_free: bool = False  # no reference model or pass: ORPO, SimPO, GRPO without KL
     load_dtype: Dtype | None = None  # only settles what a plain bf16 or fp16 means
 
     autocast: bool | None = None  # also on over 16-bit weights
@@ -183,15 +183,40 @@ class Parallel(Struct, frozen=True, kw_only=True, cache_hash=True, omit_defaults
     split_logits: bool | None = None  # with tp, each rank keeps its part of the vocabulary
 
 
-class Job(Struct, frozen=True, kw_only=True, cache_hash=True):
+class Generation(Struct, frozen=True, kw_only=True, cache_hash=True, omit_defaults=True):
+    """How a GRPO job makes its completions. The four after `engine` are vLLM's alone."""
+
+    engine: Literal["vllm", "transformers"]
+    colocated: bool  # on the training GPUs
+    sleep: bool  # its memory is released while training
+    memory_fraction: Annotated[float, Meta(gt=0, le=1)]  # of a GPU's whole memory
+    tp: Count
+    prompt_len: Length
+    completion_len: Length
+    samples_per_prompt: Count
+
+    rollout_batch: Count | None = None  # completions made in one go; None: the global batch
+    mean_prompt_len: MeanLength | None = None  # its part of training.mean_seq_len
+    reuses: Count = 1  # how often each is trained on
+    logprob_batch: Count | None = None  # of the passes without gradients; None: the micro-batch
+    # On the host while generating. The reference model is there whenever it doesn't run.
+    offload: tuple[Literal["params", "optimizer", "reference"], ...] = ()
+    max_model_len: Length | None = None  # the longest sequence that vLLM allows; None: seq_len
+    cuda_graphs: bool = True  # false with vLLM's enforce_eager
+    gathers_weights: bool | None = None  # ZeRO-3: all at once. None: for `generate` alone
+    padding_free: bool = False  # a micro-batch is one row, with logits for the prompts too
+
+
+class Job(Struct, frozen=True, kw_only=True, cache_hash=True, omit_defaults=True):
     """One training job. Make one with `resolve`, and change one with `revise`."""
 
-    version: int = JOB_VERSION
+    version: int = field(default_factory=lambda: JOB_VERSION)  # so that it is never omitted
     model: Model
     hardware: Hardware
     framework: Framework
     training: Training
     parallel: Parallel
+    generation: Generation | None = None  # GRPO's
 
     def to_dict(self) -> dict[str, Any]:
         """The job as plain data, valid as a job file."""

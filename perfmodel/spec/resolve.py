@@ -6,13 +6,14 @@ from typing import Any
 from perfmodel.spec.draft import Draft, Resolved
 from perfmodel.spec.errors import InvalidJob
 from perfmodel.spec.families import total_layers
-from perfmodel.spec.fields import FIELDS, coerce, flatten
+from perfmodel.spec.fields import FIELDS, SECTIONS, coerce, flatten
 from perfmodel.spec.frameworks import FRAMEWORKS, engine_for, find_framework, settle_precision
 from perfmodel.spec.gpu import Gpu
 from perfmodel.spec.gpus import find_gpu, gpu_of
 from perfmodel.spec.job import JOB_VERSION, Framework, Hardware, Job, Parallel, Training
 from perfmodel.spec.layout import check_layout, check_model_split, refusal
 from perfmodel.spec.model import IMAGE_FAMILIES, Model, image_tokens
+from perfmodel.spec.resolve_generation import resolve_generation
 from perfmodel.spec.resolve_model import resolve_model
 from perfmodel.spec.site import GPU, Site, notes_on, read_site
 from perfmodel.spec.spellings import PLAIN_PRECISIONS
@@ -77,14 +78,13 @@ def resolve_draft(draft: Draft) -> Resolved:
     )
 
 
+def empty_sections() -> dict[str, Section]:
+    """The top of the job is the one without a name."""
+    return {name: {} for name in ("", *SECTIONS)}
+
+
 def resolve_fields(fields: Mapping[str, Any]) -> Resolved:
-    sections: dict[str, Section] = {
-        "": {},
-        "model": {},
-        "hardware": {},
-        "training": {},
-        "parallel": {},
-    }
+    sections = empty_sections()
     for name, value in fields.items():
         if value is not None:
             checked = coerce(name, value)
@@ -110,6 +110,7 @@ def resolve_fields(fields: Mapping[str, Any]) -> Resolved:
         sections["hardware"],
         training,
         sections["parallel"],
+        sections["generation"],
         assumptions,
         warnings,
     )
@@ -122,6 +123,7 @@ def complete(
     hardware: Section,
     training: Section,
     parallel: Section,
+    generation: Section,
     assumptions: list[str],
     warnings: list[str],
 ) -> Job:
@@ -131,6 +133,7 @@ def complete(
         check_model_split(model.heads, model.kv_heads, parallel["tp"], hardware.get("gpus"))
     _count_gpus(hardware, parallel, assumptions)
     machine = _hardware(hardware, assumptions, warnings)
+    rollout = resolve_generation(model, machine.gpus, training, generation, assumptions, warnings)
     _lengths(model, training, assumptions, warnings)
     _method(training, assumptions, warnings)
     _images(model, training, assumptions)
@@ -150,6 +153,7 @@ def complete(
         framework=framework,
         training=Training(**training),
         parallel=Parallel(**parallel),
+        generation=rollout,
     )
     check_layout(job)
     return job

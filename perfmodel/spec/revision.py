@@ -10,7 +10,7 @@ from perfmodel.spec.fields import FIELDS, PARTS, coerce
 from perfmodel.spec.frameworks import find_framework, settle_precision
 from perfmodel.spec.job import Job
 from perfmodel.spec.model import Model
-from perfmodel.spec.resolve import ADAPTER_KEYS, GPUS_PER_NODE, Section, complete
+from perfmodel.spec.resolve import ADAPTER_KEYS, GPUS_PER_NODE, Section, complete, empty_sections
 from perfmodel.spec.resolve_model import dotted_shape, resolve_model
 
 _CARD_KEYS = ("memory_gib", "tflops", "bandwidth_gbs", "link_gbs", "interconnect")
@@ -18,7 +18,7 @@ _CARD_KEYS = ("memory_gib", "tflops", "bandwidth_gbs", "link_gbs", "interconnect
 
 def revise(job: Job, change: Mapping[str, Any]) -> Job:
     """The job with some dotted fields changed, at the same global batch. `None` clears one."""
-    new: dict[str, Section] = {"": {}, "model": {}, "hardware": {}, "training": {}, "parallel": {}}
+    new = empty_sections()
     for name, value in change.items():
         name = "model.name" if name == "model" else name
         if name in PARTS and value is None:
@@ -38,6 +38,7 @@ def revise(job: Job, change: Mapping[str, Any]) -> Job:
         _overlaid(hardware, new["hardware"]),
         _overlaid(training, new["training"]),
         _overlaid(parallel, new["parallel"]),
+        _generation(job, training, new),
         [],
         [],
     )
@@ -68,6 +69,19 @@ def _model(job: Job, new: Section) -> Model:
     return resolve_model(tuple(_overlaid(shape, new).items()), job.training.seq_len, job.framework)[
         0
     ]
+
+
+def _generation(job: Job, training: Section, new: dict[str, Section]) -> Section:
+    """The prompt and the completion follow a new `seq_len`, and it follows them."""
+    old, lengths = job.generation, new["generation"].keys() & {"prompt_len", "completion_len"}
+    if old is None or new["training"].get("objective", "grpo") != "grpo":
+        return _overlaid({}, new["generation"])
+    section = _set(old)
+    if lengths and "seq_len" not in new["training"]:
+        _forget(training, "seq_len", "mean_seq_len")
+    elif not lengths and (new["training"].get("seq_len") or 0) > job.training.seq_len:
+        _forget(section, "completion_len")
+    return _overlaid(section, new["generation"])
 
 
 def _forget_hardware(

@@ -37,9 +37,9 @@ def imported(main, tmp_path):
 
 
 def test_the_folder_names_the_source_and_a_row_without_a_job_is_left_out(imported):
-    done = imported("verl-logs", RUN | {"source": "mine"}, NO_JOB)
-    assert "verl-logs: not imported: a row that has no job" in done.stderr
-    assert [(run.id, run.source) for run in store.load()] == [("a", "verl-logs")]
+    done = imported("prime-rl", RUN | {"source": "mine"}, NO_JOB)
+    assert "prime-rl: not imported: a row that has no job" in done.stderr
+    assert [(run.id, run.source) for run in store.load()] == [("a", "prime-rl")]
 
 
 def test_in_any_other_folder_a_row_without_a_job_is_refused(imported):
@@ -47,8 +47,8 @@ def test_in_any_other_folder_a_row_without_a_job_is_refused(imported):
 
 
 def test_a_source_may_have_no_job_yet_but_its_file_is_not_empty(imported):
-    assert "Read 0 runs" in imported("nemo-rl", NO_JOB).stdout
-    assert "runs.jsonl: there are no runs in this file" in imported("nemo-rl", "").stderr
+    assert "Read 0 runs" in imported("prime-rl", NO_JOB).stdout
+    assert "runs.jsonl: there are no runs in this file" in imported("prime-rl", "").stderr
 
 
 def test_repeats_without_an_id_are_kept_apart(imported):
@@ -117,13 +117,13 @@ def test_each_source_gives_the_runs_failures_and_rows_left_out_that_it_says(shar
         "modalities-fsdp": (177, 0, 0),
         "ms-swift-examples": (32, 1, 114),
         "nemo-automodel": (25, 0, 18),
-        "nemo-rl": (0, 0, 52),
+        "nemo-rl": (25, 0, 27),
         "oellm-moe": (36, 10, 0),
         "optimum-benchmark-llama": (49, 0, 0),
         "phi3-vision": (15, 0, 0),
         "prime-rl": (59, 7, 0),
         "torchao-float8": (12, 0, 0),
         "unsloth-notebooks": (46, 0, 65),
-        "verl-logs": (8, 0, 10),
+        "verl-logs": (18, 0, 0),
         "xtuner-megatron-moe": (11, 0, 0),
     }

@@ -12,7 +12,7 @@ from perfmodel.spec.answer import Answer, Suggestion
 
 _COLOURS = {"fits": "green", "tight": "yellow", "oom": "red"}
 _BAR = 40
-_FIELD_DEFAULT = re.compile(r"(?:\w+\.)?(\w+): (\S+)")
+_FIELD_DEFAULT = re.compile(r"(?:(?!generation)\w+\.)?((?:generation\.)?\w+): (\S+)")
 
 
 def show(answer: Answer) -> None:

@@ -53,6 +53,7 @@ def attend(model: Model, choices: Choices, heads: Heads, found: list[Operator]) 
         arranging.stream(rotary, size * heads.queries)
         arranging.stream(rotary, size * heads.keys)
     core, output = attention_core(model, choices, heads)
+    core.cached = heads.keys + heads.values if model.kv_projections else 0.0
     copies_values = choices.fused or choices.repeats_kv
     if choices.habits.copies_qkv:
         core.saved += size * (heads.keys + heads.values + heads.output)

@@ -22,6 +22,7 @@ GRADIENTS = "gradients"
 GATHERED = "gathered weights"
 BUFFERS = "communication buffers"
 CASTS = "cast weights"
+EVALUATION, LOG_PROBABILITIES = "evaluation", "log-probabilities"
 
 _BLAS_THREADS = 2  # PyTorch allocates a workspace for the forward pass's, and the backward's
 _NO_LOSS = Loss()
@@ -38,6 +39,8 @@ class Formula(Struct, frozen=True, gc=False):
 class RankFormulas(Struct, frozen=True, kw_only=True, gc=False):
     moments: list[Formula]
     host: Size
+    resting: dict[str, float]  # the state between two steps
+    evaluating: tuple[Size, ...]  # working space, of a pass without gradients
     short_lived: float  # state that is allocated and freed in every step, but for `side_streams`
     side_streams: float  # state in blocks that nothing else can use
     exchanged: float  # bytes of one token that tensor parallelism gathers
@@ -109,11 +112,15 @@ def rank_formulas(rank: Rank) -> RankFormulas:
     moments.append(Formula("optimizer", at_step))
     fullest = max([sum(moment.state.values()) for moment in moments])
     if job.training.eval_batch:
-        moments += evaluation_moments(step)
+        moments += evaluation_moments(step, EVALUATION)
+    if job.generation and choices.forward_passes > 1:
+        moments += evaluation_moments(step, LOG_PROBABILITIES)
     offloaded = NOTHING.plus(kept, stage.in_flight * (1 - on_gpu))
     passing = fullest - sum(resident.values()) - held.gradients_at_rest
     return RankFormulas(
         moments=moments,
+        resting=step.state(held.gradients_at_rest),
+        evaluating=layers.evaluating,
         host=Size(host, offloaded.token, offloaded.pair, offloaded.square),
         short_lived=max(passing - held.on_side_streams, 0.0),
         side_streams=held.on_side_streams,
@@ -141,6 +148,8 @@ def resident_states(rank: Rank, held: Holdings) -> tuple[dict[str, float], float
         moved.append("optimizer state")
     if weights_on_host(job) and held.gathered_in_layer:
         moved += ["weights", "reference model"]
+    elif job.generation and "reference" in job.generation.offload:
+        moved.append("reference model")
     host = held.host + sum([terms.pop(name) for name in moved])
     blas = _BLAS_THREADS * gpu_of(job.hardware).blas_workspace_mib * MIB
     terms["workspaces"] = blas + held.workspace
@@ -223,12 +232,12 @@ def backward_moments(step: Step) -> list[Formula]:
     return [*moments, Formula("backward", state, live)]
 
 
-def evaluation_moments(step: Step) -> list[Formula]:
+def evaluation_moments(step: Step, phase: str) -> list[Formula]:
     """Nothing is saved."""
     held = step.held
     gathered = max(held.gathered_at_loss, held.gathered_in_layer)
     state = step.state(held.gradients_at_rest, gathered, step.layers.cached_casts)
     return [
-        Formula("evaluation", state, working=step.layers.evaluating),
-        Formula("evaluation", state, logits=step.loss.evaluating),
+        Formula(phase, state, working=step.layers.evaluating),
+        Formula(phase, state, logits=step.loss.evaluating),
     ]

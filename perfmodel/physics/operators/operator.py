@@ -106,6 +106,7 @@ class Operator(Struct, kw_only=True):
     attended: float = 0.0  # fused attention's result, which it always keeps
     saves_input: bool = False  # the block's input, as it is
     leads: bool = False  # its input has no gradient unless the layer's has
+    cached: float = 0.0  # elements, not bytes: the keys and values that generation keeps
     # Bytes for each pair of a query and a key.
     saved_scores: float = 0.0
     forward_scores: float = 0.0

@@ -54,10 +54,16 @@ PRIORS = {
     "grouped_efficiency": Prior(0.85, 0.15, 1.0),  # of a dense product's rate
     "expert_spread": Prior(0.30, 0.70),  # an expert's load: the standard deviation over the mean
     "sync_exposed": Prior(0.50, 0.40, 1.0),  # of the host's work; the forward pass has half of it
+    # Generation.
+    "decoding_call_s": Prior(20e-6, 0.50),  # the host also schedules and samples
+    "decoding_kernel_s": Prior(4e-6, 0.50),  # the shortest that a replayed kernel takes
+    "decoding_sum_s": Prior(20e-6, 0.70),
+    "sampling_s": Prior(30e-6, 0.70),  # the host's work for one token
+    "decoding_efficiency": Prior(0.60, 0.40, 1.0),  # of the bandwidth, and of the best product
 }
 DEFAULT_CONSTANTS = {name: prior.value for name, prior in PRIORS.items()}
 
-TIME_TERMS = (
+TRAINING_TERMS = (
     "matrix products",
     "attention",
     "memory-bound kernels",
@@ -72,6 +78,7 @@ TIME_TERMS = (
     "waiting for other GPUs",
     "offloading",
 )
+TIME_TERMS = (*TRAINING_TERMS, "generation")
 
 _BACKWARD_SHARE = 2 / 3
 _RACE_SHARPNESS = 4
@@ -207,6 +214,17 @@ def _bubble(depth: Array, head: Array, of: Columns) -> Array:
     return np.maximum(uneven + of["bubble"] * (whole - slowest), 0)
 
 
+def _generation_seconds(of: Columns, constants: Constants) -> Array:
+    """A decoding step lasts as long as the slower of the GPU and the host that feeds it."""
+    steps, efficiency = of["decoding_steps"], constants["decoding_efficiency"]
+    read = (steps * of["decoding_bytes"] + of["cache_read"]) / of["bandwidth"]
+    busy = (read + of["generation_flops"] / of["matrix_flops"]) / efficiency
+    busy += steps * of["decoding_kernels"] * constants["decoding_kernel_s"]
+    host = steps * of["decoding_calls"] * constants["decoding_call_s"]
+    sums = steps * of["decoding_sums"] * constants["decoding_sum_s"]
+    return busy + _outlasts(host, busy) + sums + of["generated"] * constants["sampling_s"]
+
+
 def step_terms(work: Array, constants: Constants) -> Array:
     """Seconds of one optimizer step: a row for each job, and a column for each of `TIME_TERMS`."""
     rows = np.ascontiguousarray(np.asarray(work, dtype=np.float64).reshape(-1, len(WORK)).T)
@@ -259,6 +277,7 @@ def step_terms(work: Array, constants: Constants) -> Array:
         _bubble(depth, head, of) + sends,
         (jitter + late) * turns,
         of["offload_s"],
+        _generation_seconds(of, constants),
     )
     seconds: Array = np.maximum(np.stack(terms, axis=1), 0)
     return np.where(seconds > _TINY**0.5, seconds, 0.0)

@@ -11,6 +11,7 @@ from perfmodel.physics.operators.operator import Work
 from perfmodel.physics.recompute import recompute_of
 from perfmodel.physics.speed import communication, compute, update
 from perfmodel.physics.speed.compute import Tally
+from perfmodel.physics.speed.decoding import NO_DECODING, Decoding, decoding_of
 from perfmodel.physics.speed.held import Held, held_of
 from perfmodel.physics.speed.links import Fabric, Traffic, fabric_of
 from perfmodel.physics.speed.offload import offload_seconds
@@ -81,6 +82,7 @@ WORK = (
     *_columns("tensor context expert each last after pipeline", Traffic._fields),
     *_columns("layers redone", ScoreWork._fields),
     *_OfBatch._fields,
+    *Decoding._fields,
 )
 
 
@@ -125,6 +127,7 @@ def work_of(job: Job) -> tuple[float, ...]:
             doublings=_doublings(job),
             offload_s=offload_seconds(job, choices, held, tokens),
         ),
+        *(decoding_of(job, job.generation) if job.generation else NO_DECODING),
     )
 
 

@@ -24,7 +24,7 @@ from perfmodel.spec.job import Job
 
 Scope = tuple[str, str | None, str]
 
-_OUTSIDE_WORDS = ("traffic", "waiting", "offload")
+_OUTSIDE_WORDS = ("traffic", "waiting", "offload", "generation")
 # Links, hosts and neighbours differ more between clusters, and between runs, than kernels do.
 _OUTSIDE = np.array([any(word in term for word in _OUTSIDE_WORDS) for term in TIME_TERMS])
 _TERMS = np.where(_OUTSIDE, 0.45, 0.18)

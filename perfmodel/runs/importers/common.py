@@ -7,6 +7,8 @@ import msgspec
 from msgspec import Struct
 
 from perfmodel.runs.measured import in_plain_terms, measured_from
+from perfmodel.runs.tables import Row
+from perfmodel.spec.errors import shown
 from perfmodel.spec.fields import flatten
 from perfmodel.spec.resolve import resolve_fields
 from perfmodel.spec.run import Label, Run
@@ -63,3 +65,12 @@ def gpt_shape(layers: int, hidden: int, heads: int, positions: int, **more: Any)
     """GPT-2's block and vocabulary at another size."""
     name = f"gpt-{layers}x{hidden}"
     return shape(name, "gpt", layers, hidden, heads, 4 * hidden, 50257, positions=positions, **more)
+
+
+def section_of(row: Row, key: str) -> Row:
+    section = row[key]
+    if not isinstance(section, dict):
+        raise ValueError(f"{key} is {shown(section)}. Write a JSON object")
+    if twice := getattr(section, "key", None):
+        raise ValueError(f"{shown(twice)} is given twice in {key}. Keep one")
+    return Row(section)

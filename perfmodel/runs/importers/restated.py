@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 from perfmodel.runs.exchange import parse_run
 from perfmodel.runs.import_state import ImportState
-from perfmodel.runs.importers.common import Fields
+from perfmodel.runs.importers import grpo
+from perfmodel.runs.importers.common import Fields, section_of
 from perfmodel.runs.tables import Row, each_row, json_rows
-from perfmodel.spec.errors import shown
 from perfmodel.spec.gpus import find_gpu
 from perfmodel.spec.run import Run
 
@@ -22,10 +22,11 @@ def read(source: str, text: str, state: ImportState) -> list[Run]:
     def run_of(row: Row) -> Run | None:
         row.pop("text_only_job", None)  # a baseline, and no description of the run
         if row.get("job") is None and "settings" in row:
-            if source not in _FROM_SETTINGS:
+            mapped = _FROM_SETTINGS.get(source, lambda _: None)(row)
+            if mapped is None:
                 state.warnings[f"{source}: not imported: a row that has no job."] += 1
                 return None
-            row.update(_FROM_SETTINGS[source](row))
+            row.update(mapped)
         return parse_run({**row, "source": source})
 
     rows = list(json_rows(text))
@@ -34,18 +35,9 @@ def read(source: str, text: str, state: ImportState) -> list[Run]:
     return each_row(rows, run_of)
 
 
-def _section(row: Row, key: str) -> Row:
-    section = row[key]
-    if not isinstance(section, dict):
-        raise ValueError(f"{key} is {shown(section)}. Write a JSON object")
-    if twice := getattr(section, "key", None):
-        raise ValueError(f"{shown(twice)} is given twice in {key}. Keep one")
-    return Row(section)
-
-
 def _phi3_vision(row: Row) -> Fields:
     """An image is padded to all its crops, and the tower also sees it whole."""
-    settings = _section(row, "settings")
+    settings = section_of(row, "settings")
     same = ("seq_len", "micro_batch", "global_batch", "precision", "method", "attention")
     training = {key: settings[key] for key in (*same, "recompute")}
     padded = (settings.whole("max_crops") + 1) * _PHI3_SQUARE
@@ -63,10 +55,14 @@ def _phi3_vision(row: Row) -> Fields:
         "parallel": settings.choice("sharding", _PHI3_SHARDINGS),
     }
     assumed = ["training.image_tokens", *["training.lora_rank"] * ("lora_rank" in settings)]
-    used_gib = _section(row, "measured").optional("memory_gib") or 0
+    used_gib = section_of(row, "measured").optional("memory_gib") or 0
     is_full = used_gib >= find_gpu(str(settings["gpu"]))[0].memory_gib
     aside = {"memory": "the figure is the size of the card"} if is_full else {}
     return {"job": job, "assumed": assumed, "set_aside": aside}
 
 
-_FROM_SETTINGS: dict[str, Callable[[Row], Fields]] = {"phi3-vision": _phi3_vision}
+_FROM_SETTINGS: dict[str, Callable[[Row], Fields | None]] = {
+    "phi3-vision": _phi3_vision,
+    "verl-logs": grpo.verl,
+    "nemo-rl": grpo.nemo_rl,
+}
