@@ -10,7 +10,7 @@ COMPILE := -m compileall -q perfmodel collectors
 # tests/conftest.py puts the slow files first, and xdist must keep that order.
 WORKERS := -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test lint lowest schema rehearse
+.PHONY: demo test lint lowest schema rehearse oracles
 
 demo: $(VENV)/core
 	$(BIN)/perfmodel predict examples/llama-8b.yaml
@@ -38,6 +38,10 @@ schema: $(VENV)/core
 # The GPU campaign at toy size. Its QLoRA and 8-bit jobs are skipped without bitsandbytes.
 rehearse: $(VENV)/dev
 	PYTHON=$(BIN)/python sh data/campaign/run.sh "$$(mktemp -d)" rehearse
+
+# The readers against the frameworks' own parsers. CONFIGS names folders of more configs.
+oracles: $(VENV)/dev
+	$(BIN)/python -m benchmarks.oracles $(if $(CONFIGS),--configs $(CONFIGS))
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

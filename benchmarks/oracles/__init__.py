@@ -1,0 +1,1 @@
+"""Each framework's own parser, as the oracle for perfmodel's reader of its configs."""
