@@ -25,7 +25,8 @@ _MARKS = {
     "llama-factory": "finetuning_type cutoff_len lora_target template quantization_bit stage",
     "torchtune": "checkpointer enable_activation_checkpointing metric_logger",
     "deepspeed": "zero_optimization train_micro_batch_size_per_gpu",
-    "trl": "model_name_or_path per_device_train_batch_size use_peft gradient_checkpointing",
+    "trl": "model_name_or_path per_device_train_batch_size use_peft gradient_checkpointing "
+    "num_generations max_completion_length",
     MODEL_CONFIG: "model_type architectures num_hidden_layers text_config n_layer",
 }
 _NESTED_MARKS = {

@@ -18,7 +18,7 @@ def launch_command(files: OwnFiles, job: Job) -> str | None:
             return f"xargs -a {{config}} {torchrun} pretrain_gpt.py"
         return "bash {config}"
     accelerate = [shlex.quote(each.name) for each in files.given if each.format == "accelerate"]
-    method = "dpo" if job.training.objective == "dpo" else "sft"
+    method = job.training.objective if job.training.objective in ("dpo", "grpo") else "sft"
     trl = f"trl {method} --config {{config}}"
     if accelerate:
         trl += f" --accelerate_config {accelerate[0]}"

@@ -127,9 +127,9 @@ def test_a_launchers_file_lays_out_a_job_and_alone_asks_for_a_model(shared, unde
         read([path])
 
 
-def test_grpo_is_refused_because_generation_is_not_modelled(shared):
-    with pytest.raises(InvalidJob, match=r"config_demo\.yaml: .*GRPO.*generation is not modelled"):
-        read([shared / "configs" / GRPO])
+def test_an_older_grpo_recipe_calls_a_server(shared, understood):
+    expected = {"objective": "grpo", "seq_len": 1536, "colocated": False, "loss": "standard"}
+    assert not understood(shared / "configs" / GRPO, **expected).unmodelled
 
 
 def test_no_shared_config_goes_untested(shared):

@@ -3,7 +3,15 @@
 import re
 
 from perfmodel.readers.config_keys import ConfigKeys, Format, Unmodelled
-from perfmodel.readers.frameworks import accelerate, adapters, choices, images, trainer, trl_keys
+from perfmodel.readers.frameworks import (
+    accelerate,
+    adapters,
+    choices,
+    images,
+    trainer,
+    trl_keys,
+    trl_methods,
+)
 from perfmodel.readers.frameworks.choices import METHOD, TARGETS
 from perfmodel.readers.frameworks.frozen import trains_weights
 from perfmodel.readers.frameworks.trainer import CHECKPOINTING
@@ -33,12 +41,6 @@ _QUANTISED = {
 }
 
 _TRL_KEYS = r"max_length|packing|use_peft|dataset_mixture\..*|dataset_text_field|beta|loss_type"
-_GENERATING = """num_generations use_vllm reward_funcs num_ppo_epochs reward_model_path lmbda
-rloo_k missing_eos_penalty"""
-_PAIRED = "beta max_prompt_length precompute_ref_log_probs rpo_alpha simpo_gamma cpo_alpha"
-_SUPERVISED = ("packing", "dataset_text_field", "max_seq_length")
-_METHODS = r"(?<![a-z])(sft|dpo|orpo|cpo|simpo|kto|reward)(?![a-z])"
-_DPO_LOSSES = ("sigmoid", "hinge", "ipo", "apo_zero", "apo_down", "robust")
 
 _UNMODELLED: Unmodelled = {
     "more": {
@@ -65,20 +67,21 @@ add_bos num_epochs"""
 
 def _is_trl(config: ConfigKeys) -> bool:
     """TRL's defaults differ from the Trainer's, so the two must be told apart."""
-    if any(re.fullmatch(_TRL_KEYS, key) for key in config.values):
+    if trl_methods.online_mark(config) or any(
+        re.fullmatch(_TRL_KEYS, key) for key in config.values
+    ):
         return True
     keys = config.values.keys()
     return "model_name_or_path" in keys and keys.isdisjoint((*SCRIPT_LENGTHS, "task_name"))
 
 
 def _read(config: ConfigKeys) -> None:
-    for key in filter(config.on, _GENERATING.split()):
-        trainer.refuse_generation(config, key, "GRPO or another online method")
     trl = _is_trl(config)
     config.title = "TRL" if trl else "the Trainer"
     name = config.take("model.name", *_NAMES)
-    paired = _read_objective(config, trl)
-    _read_length(config, trl, paired)
+    method = trl_methods.read_method(config, trl)
+    if method not in trl_methods.ONLINE:
+        _read_length(config, trl, method != "sft")
     config.switch(RECOMPUTE, "full", "none", *CHECKPOINTING, default=trl)
     for key in CHECKPOINTING:
         every = config.number(f"{key}_kwargs.every_n_layers") or 1
@@ -93,52 +96,14 @@ def _read(config: ConfigKeys) -> None:
     choices.read_experts(config, _EXPERTS)
     _read_precision(config, trl)
     _read_adapters(config, name, trl)
-    _read_loss(config, trl and not paired)
+    if trl:
+        _read_loss(config, method)
     trainer.read_trainer(config)
     accelerate.read_mesh(config)
     if "expandable_segments:true" in config.word("env.PYTORCH_CUDA_ALLOC_CONF"):
         config.put("training.expandable_segments", True, "env.PYTORCH_CUDA_ALLOC_CONF")
     config.unmodelled_by_effect(_UNMODELLED)
     config.draft.unchecked.append(trainer.UNCHECKED)
-
-
-def _read_objective(config: ConfigKeys, trl: bool) -> bool:
-    """The script that is run decides, and the file only hints at it. Returns whether it pairs."""
-    marks = [key for key in _PAIRED.split() if config.key(key)]
-    marks += ["loss_type"] * any(word in _DPO_LOSSES for word in config.words("loss_type"))
-    path = config.sources[0].path
-    places = [config.word("launcher.command"), config.word("output_dir").rpartition("/")[2]]
-    places += [config.word("hub_model_id"), *(path.absolute().parts[:-3:-1] if path else ())]
-    named = [found[-1] for place in places if (found := re.findall(_METHODS, place.lower()))]
-    method = named[0] if named else "dpo" if marks else "sft"
-    if marks and method == "sft":
-        method = "dpo"
-    elif not marks and (not trl or any(map(config.key, _SUPERVISED))):
-        method = "sft"
-    if "desirable_weight" in config.values:
-        method = "kto"
-    if "simpo_gamma" in config.values or "cpo_alpha" in config.values:
-        method = "cpo"
-    if method == "sft":
-        return False
-    key = marks[0] if marks else "output_dir"
-    config.put("training.objective", "dpo", key)
-    precomputed = config.flag("precompute_ref_log_probs")
-    if method in ("orpo", "cpo", "simpo", "reward") or precomputed or config.on("reference_free"):
-        config.put("training.reference_free", True, key)
-    if method in ("kto", "reward"):
-        config.unmodelled(
-            key, f"{method} training is taken as DPO, which needs more", memory="less"
-        )
-    reason = f"it sets {key}" if marks and method == "dpo" else "of its names"
-    if "training.objective" not in config.given:
-        config.draft.assumptions.append(
-            f"the config is taken as {method.upper()}, because {reason}"
-        )
-    if not marks:
-        question = f"Only its names say that this config is for {method.upper()}."
-        config.ask(question, {"training.objective": "lm"})
-    return True
 
 
 def _read_length(config: ConfigKeys, trl: bool, paired: bool) -> None:
@@ -207,21 +172,18 @@ def _read_adapters(config: ConfigKeys, name: object, trl: bool) -> None:
     adapters.read_saved_modules(config, "lora_modules_to_save")
 
 
-def _read_loss(config: ConfigKeys, supervised: bool) -> None:
-    """TRL's supervised loss has been chunked by default since June 2026.
-
-    A file with keys that TRL had dropped by then is for an older version.
-    """
+def _read_loss(config: ConfigKeys, method: str) -> None:
+    """TRL 1.20 chunks the loss of every trainer that is not experimental, whatever `loss_type`."""
     kind = config.word("loss_type")
-    if not supervised or config.flag(*trainer.LIGER):
-        return
-    if kind:
-        config.put(LOSS, "chunked" if "chunked" in kind else "standard", "loss_type")
-    elif not config.values.keys() & {"torch_dtype", "max_seq_length"}:
-        config.assume(LOSS, "chunked", "loss_type: chunked_nll")
+    if config.flag(*trainer.LIGER, "use_liger_loss"):
+        config.assume(LOSS, "chunked")
+    elif "chunked" in kind:
+        config.put(LOSS, "chunked", "loss_type")
+    elif method in ("sft", "dpo", "kto", "grpo", "rloo") and not trl_methods.is_older(config):
+        config.assume(LOSS, "chunked", "a chunked loss")
         config.ask(
-            "loss_type is left out, and TRL before June 2026 held all the logits at once. "
-            "Write loss_type: chunked_nll or nll.",
+            "TRL 1.20 chunks the loss, and older versions hold all the logits at once. "
+            f"Give --set {LOSS}=chunked or standard.",
             {LOSS: "standard"},
         )
 
@@ -249,6 +211,8 @@ def _finish(config: ConfigKeys, draft: Draft) -> None:
         raise config.refusal("model_name_or_path", message, "model.name")
     if model := model_of(draft):
         _settle_trained(config, draft, model)
+    if config.draft.fields.get("training.objective") == "grpo":
+        trl_methods.settle_online(config, draft)
     trainer.question_sharding(config, draft, "Sharding is set in the accelerate or DeepSpeed file")
     if _is_trl(config):
         if RECOMPUTE not in draft.origins and RECOMPUTE not in config.given:

@@ -5,7 +5,9 @@ from collections.abc import Iterator
 from perfmodel.readers.config_keys import Keys, Spelling
 from perfmodel.readers.frameworks import adapters, choices, liger, trainer
 from perfmodel.readers.frameworks.choices import METHOD, QUANTIZATION, TARGETS, key_in_file
-from perfmodel.readers.merge import LOSS, RECOMPUTE, SEQ_LEN, whole_number
+from perfmodel.readers.frameworks.grpo_config import grpo_refusals, grpo_spellings
+from perfmodel.readers.frameworks.trl_methods import GRPO_KEYS
+from perfmodel.readers.merge import COMPLETION, LOSS, PROMPT, RECOMPUTE, SEQ_LEN, whole_number
 from perfmodel.spec.draft import Draft
 from perfmodel.spec.job import Job
 
@@ -17,6 +19,7 @@ MODULES, PARAMETERS = "lora_target_modules", "lora_target_parameters"
 # The switch for adapters in TRL, and in the scripts of peft, Qwen and LLaVA.
 ADAPTED = ("use_peft", "use_peft_lora", "use_lora", "lora_enable")
 _PROMPT = "max_prompt_length"
+_LIMITS = (PROMPT, COMPLETION)
 _STORAGE = {"use_peft": "bnb_4bit_quant_storage", "use_peft_lora": "bnb_4bit_quant_storage_dtype"}
 REMEMBERED = " ".join((*ADAPTED, _PROMPT))
 
@@ -24,10 +27,16 @@ REMEMBERED = " ".join((*ADAPTED, _PROMPT))
 def refusals(job: Job, draft: Draft) -> Iterator[str]:
     training = job.training
     yield from trainer.refusals(job)
+    yield from grpo_refusals(job)
     by_liger = any(_loss_keys(job, draft).get(key) for key in trainer.LIGER)
-    if by_liger and training.objective != "dpo" and not liger.patches(job.model):
+    if by_liger and training.objective == "lm" and not liger.patches(job.model):
         yield "Liger for a model that it skips"
-    if training.reference_free and training.loss == "chunked":
+    if training.loss != "chunked" and _is_chunked_by_trl(draft):
+        yield "whole logits, which TRL no longer makes"
+    if job.generation:
+        if job.training.seq_len != sum(whole_number(draft.fields, name) or 0 for name in _LIMITS):
+            yield "another length, which GRPO's data and rewards decide"
+    elif training.reference_free and training.loss == "chunked":
         yield "Liger's loss outside plain DPO"
     if training.reference_free and "activations" in training.offload:
         yield "activation_offloading, which ORPO and CPO lack"
@@ -78,12 +87,14 @@ def _offload_keys(job: Job, draft: Draft) -> Keys:
 
 
 def _loss_keys(job: Job, draft: Draft) -> Keys:
-    chunked = job.training.loss == "chunked"
-    key = key_in_file(draft, LOSS, *trainer.LIGER, "loss_type")
-    by_default = LOSS not in draft.origins and draft.fields.get(LOSS) == "chunked"  # TRL's SFT
-    if key == "loss_type" or by_default:
-        return {"loss_type": "chunked_nll" if chunked else "nll"}
-    return {key: chunked}
+    if _is_chunked_by_trl(draft):
+        return {}
+    return {key_in_file(draft, LOSS, *trainer.LIGER): job.training.loss == "chunked"}
+
+
+def _is_chunked_by_trl(draft: Draft) -> bool:
+    origin = draft.origins.get(LOSS)
+    return draft.fields.get(LOSS) == "chunked" and (not origin or origin.key == "loss_type")
 
 
 def _length_keys(job: Job, draft: Draft) -> Keys:
@@ -98,6 +109,7 @@ def _length_keys(job: Job, draft: Draft) -> Keys:
 SPELLINGS: dict[str, Spelling] = {
     **trainer.SPELLINGS,
     **dict.fromkeys(trainer.SHARDING_FIELDS, _offload_keys),
+    **grpo_spellings(GRPO_KEYS),
     SEQ_LEN: _length_keys,
     RECOMPUTE: lambda job, draft: trainer.checkpointing_keys(
         job, draft, key_in_file(draft, RECOMPUTE, *trainer.CHECKPOINTING)
