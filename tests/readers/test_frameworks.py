@@ -14,7 +14,7 @@ from perfmodel.spec.revision import revise
 EXAMPLES = Path(__file__).parents[2] / "examples" / "configs"
 AXOLOTL = {"base_model": "llama-3.2-1b", "sequence_len": 512}
 FACTORY = {"model_name_or_path": "llama-3.2-1b", "template": "llama3", "bf16": True}
-TRL = {"model_name_or_path": "llama-3.1-8b", "max_length": 512, "loss_type": "nll"}
+TRL = {"model_name_or_path": "llama-3.1-8b", "max_length": 512, "loss_type": "chunked_nll"}
 TRL |= {"gradient_checkpointing": True, "per_device_train_batch_size": 1}
 TITAN = {"model": {"name": "llama3", "flavor": "8B"}}
 TUNE = {"model": {"_component_": "torchtune.models.llama3_2.llama3_2_1b"}}

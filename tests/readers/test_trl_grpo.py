@@ -30,7 +30,7 @@ def test_grpo_keys(saved, understood, keys, expected):
 
 
 def test_the_command_alone_tells_rloo(saved, understood):
-    script = saved("trl rloo --model_name_or_path gpt2 --max_completion_length 64", "run.sh")
+    script = saved("trl rloo --model_name_or_path gpt2 --dataset_name sums", "run.sh")
     understood(script, objective="grpo", samples_per_prompt=2, reference_free=None)
 
 

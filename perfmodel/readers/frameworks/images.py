@@ -3,7 +3,7 @@
 import re
 
 from perfmodel.readers.config_keys import ConfigKeys
-from perfmodel.readers.merge import SEQ_LEN, whole_number
+from perfmodel.readers.merge import PROMPT, SEQ_LEN, whole_number
 from perfmodel.spec.draft import Draft, Guess
 from perfmodel.spec.job import Job
 from perfmodel.spec.model import Model, Vision
@@ -42,7 +42,7 @@ def settle_images(
     if TOKENS in fields:
         return
     config.settle(draft, IMAGES, 1, key)
-    length = whole_number(fields, SEQ_LEN) or 1
+    length = whole_number(fields, PROMPT) or whole_number(fields, SEQ_LEN) or 1
     room = max(length // (whole_number(fields, IMAGES) or 1), 1)
     square = vision.image_size**2 // token_pixels(vision)
     tokens = square or (limit and max(limit[1] // token_pixels(vision), 1))
