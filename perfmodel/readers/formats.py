@@ -11,8 +11,8 @@ FRAGMENT = "fragment"  # no format's marks: more keys for the file before it, or
 MODEL_CONFIG = "config.json"
 LAUNCHERS = ("deepspeed", "accelerate")  # they lay out a job that another file describes
 TITLES = (
-    "axolotl, LLaMA-Factory, TRL, torchtune, torchtitan, nanotron, litgpt, Megatron-LM, DeepSpeed "
-    "or accelerate"
+    "axolotl, LLaMA-Factory, TRL, torchtune, torchtitan, nanotron, litgpt, Megatron-LM, verl, "
+    "DeepSpeed or accelerate"
 )
 
 _JOB_SECTIONS = frozenset({*SECTIONS, "framework", "version"})
@@ -41,7 +41,6 @@ _UNREAD = {
     "GPT-NeoX": "pipe_parallel_size pipe-parallel-size",
     "LLM Foundry or OLMo": "train_loader max_duration",
     "NeMo": "exp_manager",
-    "verl": "actor_rollout_ref",
 }
 _MEGATRON_NAMES = frozenset({"num_layers", "seq_length", "num_attention_heads"})
 
@@ -52,6 +51,8 @@ def format_of(document: Mapping[str, Any]) -> str:
     sections = {key.partition(".")[0].lower() for key in keys}
     if sections & {"hardware", "parallel"} and "checkpointer" not in keys:
         return JOB
+    if "actor_rollout_ref" in sections:
+        return "verl"
     for name, marks in _NESTED_MARKS.items():
         if any(key in _section(document, section) for section, key in marks):
             return name

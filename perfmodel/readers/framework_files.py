@@ -27,6 +27,7 @@ MODULES = {
     "nanotron": "nanotron",
     "litgpt": "litgpt",
     "megatron": "megatron",
+    "verl": "verl",
     "deepspeed": "deepspeed",
     "accelerate": "accelerate",
 }

@@ -41,6 +41,9 @@ def launch_command(files: OwnFiles, job: Job) -> str | None:
         "torchtitan": f"{torchrun} -m torchtitan.train --job.config_file {{config}}",
         "nanotron": f"{torchrun} run_train.py --config-file {{config}}",
         "litgpt": f"litgpt {_litgpt_recipe(files, job)} --config {{config}}",
+        # Hydra takes a config by its folder and its name.
+        "verl": 'sh -c \'python3 -m verl.trainer.main_ppo --config-path "$(dirname "$0")" '
+        '--config-name "$(basename "$0")"\' {config}',
         "megatron": f"{torchrun} pretrain_gpt.py --yaml-cfg {{config}}"
         if is_yaml_cfg
         else f"{_YOURS} {{config}}",

@@ -30,6 +30,8 @@ _ENUM = re.compile(r"[A-Z][a-z]+[A-Z]\w+\.(\w+)")
 # `load_cfg` in axolotl's cli/config.py, and `DistributedTrainer` in nanotron's trainer.py.
 _AXOLOTL = re.compile(r"\bconfig:\n(?P<rank>.{0,40})\{\n")
 _NANOTRON = re.compile(r"\]: (?P<line>Config\(general=.*| {7,}\S.*)")
+# `pprint` in verl's trainer/main_ppo.py. Ray puts its worker's name before each line.
+_VERL = "{'actor_rollout_ref':"
 _OBJECT = re.compile(r"<(?:\w+\.)*(\w+)[^<>]*>")
 _ENGINES = {
     "OneForwardOneBackwardPipelineEngine": "1f1b",
@@ -55,7 +57,8 @@ def plain_log(text: str) -> str:
 
 def printed_sources(text: str, path: Path) -> list[Source]:
     """The last config in a log, if it has one."""
-    for kind, parse in (("megatron", _megatron), ("axolotl", _axolotl), ("nanotron", _nanotron)):
+    parsers = {"megatron": _megatron, "axolotl": _axolotl, "nanotron": _nanotron, "verl": _verl}
+    for kind, parse in parsers.items():
         try:
             data = parse(text)
         except _UNPARSED:  # torn by another rank's output
@@ -126,6 +129,17 @@ def _nanotron(text: str) -> dict[str, Any]:
     printed = "\n".join(_NANOTRON.findall(text[start:].partition("Model Config:")[0]))
     printed = _OBJECT.sub(lambda found: repr(_ENGINES.get(found[1], found[1])), printed)
     return dict(_plain(ast.parse(printed, mode="eval").body))
+
+
+def _verl(text: str) -> dict[str, Any]:
+    before, start, after = text.rpartition(_VERL)
+    worker = re.escape(before.rpartition("\n")[2][-200:])
+    printed, depth = [], 0
+    for line in re.finditer(rf"\A.*|(?<=\n{worker}) +[^\sA-Za-z].*", start and start + after):
+        printed.append(line[0])
+        if not (depth := depth + line[0].count("{") - line[0].count("}")):
+            break
+    return dict(ast.literal_eval("\n".join(printed))) if start else {}
 
 
 def _plain(node: ast.expr) -> Any:

@@ -84,6 +84,18 @@ _TRIALS = {
         "resume",
         {r"eval\.interval|train\.save_interval": _NEVER, r"eval\.\w+_validation": False},
     ),
+    "verl": _Trial(
+        {
+            "trainer.default_local_dir": _SCRATCH,
+            "trainer.resume_mode": "disable",
+            "trainer.logger": ["console"],
+            "trainer.val_before_train": False,
+            "trainer.total_training_steps": _MOST_STEPS,
+            **dict.fromkeys(("trainer.save_freq", "trainer.test_freq"), -1),
+            **dict.fromkeys(("trainer.default_hdfs_dir", "trainer.rollout_data_dir")),
+        },
+        r"trainer\.resume_from_path global_profiler\.steps \S+\.rollout\.trace\.backend",
+    ),
     "megatron": _Trial(
         {},
         rf"""load {_TRACKERS}_(project|exp_name|entity|save_dir|dir) config_logger_dir replication

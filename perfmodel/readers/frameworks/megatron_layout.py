@@ -87,7 +87,8 @@ def read_layout(config: ConfigKeys) -> None:
     config.put(ZERO, int(config.on("use_distributed_optimizer")), "use_distributed_optimizer")
     if any([config.on("use_megatron_fsdp"), config.on("use_custom_fsdp")]):
         key = "data_parallel_sharding_strategy"
-        config.put(ZERO, config.choice(_STRATEGIES, key) or 0, key)
+        stage = config.choice(_STRATEGIES, key)
+        config.put(ZERO, 3 if stage is None else stage, key, "use_megatron_fsdp", "use_custom_fsdp")
     if config.on("use_torch_fsdp2"):
         config.put(ZERO, 3, "use_torch_fsdp2")
     if config.draft.fields[ZERO] > 1:

@@ -26,6 +26,8 @@ output_dir learning_rate"""
 def edited_script(text: str, script: Source, keys: Keys) -> str:
     """`script` holds the flags that the text was read as. A flag whose value is None goes."""
     given = {plain_name(key): value for key, value in script.data.items()}
+    if script.format == "verl":
+        return _with_overrides(text, given, keys)
     anchor = next((name for name in _ANCHORS.split() if name in given), None)
     for key, value in keys.items():
         name, words = plain_name(key), _words(value, script.format)
@@ -39,6 +41,20 @@ def edited_script(text: str, script: Source, keys: Keys) -> str:
                 flag = f"--{key.removeprefix('--')}"
                 added = " ".join([flag, *_quoted(words, text[:start])])
                 text = f"{text[:start]}{added} {text[start:]}"
+    return text
+
+
+def _with_overrides(text: str, given: Keys, keys: Keys) -> str:
+    """Hydra's `key=value`. A new one goes before one of the policy's, outside its quotes."""
+    anchor = _flag(next(name for name in given if name.startswith("actor_rollout_ref.")), "")
+    for key, value in keys.items():
+        word = value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+        if key in given:
+            text = _replaced(text, key, "", [word])
+            continue
+        for match in reversed(_outside_comments(rf"""(?:(?<![^\s(])["'])?\+*{anchor}=""", text)):
+            before, after = text[: match.start()], text[match.start() :]
+            text = f"{before}{key}={_quoted([word], before)[0]} {after}"
     return text
 
 

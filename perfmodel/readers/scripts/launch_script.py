@@ -22,10 +22,14 @@ from perfmodel.readers.source import Source, find_named, load, load_named
 from perfmodel.spec.errors import InvalidJob, shown
 from perfmodel.spec.files import read_text
 
-_PROGRAM = re.compile(r".*\.py|llamafactory-cli|lmf|axolotl|trl|tune|litgpt|torchtitan\.train")
+_PROGRAM = re.compile(
+    r".*\.py|llamafactory-cli|lmf|axolotl|trl|tune|litgpt|torchtitan\.train"
+    r"|(verl|recipe)\.[\w.]*main\w*"
+)
 _TRAINING_FLAG = re.compile(
     r"(--)?(num.layers|seq.length|micro.batch.size|per.device.train.batch.size|learning.rate|bf16"
     r"|do.train|dataset(.name)?|num.train.epochs|max.steps|gradient.\w+(.steps)?)(=.*)?"
+    r"|\+*actor_rollout_ref\.[\w.]+(=.*)?"
 )
 _CONFIG_FLAGS = frozenset({"config", "config_file", "job.config_file", "yaml_cfg"})
 _CONFIG_SUFFIXES = (".yaml", ".yml", ".toml")
@@ -107,7 +111,8 @@ def _training_launch(script: Script) -> Launch:
 
     def weight(launch: Launch) -> int:
         return sum(
-            word.startswith("--") or word.endswith(_CONFIG_SUFFIXES) for word in launch.words
+            word.startswith(("--", "actor_rollout_ref.")) or word.endswith(_CONFIG_SUFFIXES)
+            for word in launch.words
         )
 
     # A file of bare flags has one or more a line, and no program.
@@ -216,7 +221,7 @@ def _past_unknown_folders(reference: str) -> str:
 
 
 def _by_plain_names(flags: dict[str, Any]) -> dict[str, Any]:
-    return {key.lstrip("-").replace("-", "_"): value for key, value in flags.items()}
+    return {key.lstrip("-+").replace("-", "_"): value for key, value in flags.items()}
 
 
 def _trains(words: list[str]) -> bool:
@@ -234,7 +239,7 @@ def _flags(words: list[str]) -> tuple[dict[str, Any], list[str], list[str]]:
     current: list[str] | None = None
     for word in words:
         key, equals, value = word.partition("=")
-        if word.startswith("--") or (equals and current != [] and re.fullmatch(r"[\w.]+", key)):
+        if word.startswith("--") or (equals and current != [] and re.fullmatch(r"\+*[\w.]+", key)):
             current = values[key] = [value] if equals else []
         elif (mark := _BARE_MARK.fullmatch(word)) and (current != [] or _MORE_FLAGS.search(word)):
             unknown.append(mark[1].replace("...", "$(...)"))
