@@ -62,12 +62,13 @@ def trials_of(case: Case, scratch: Path) -> Iterator[Trial]:
     yield Trial(case, [*case.files], answer.job, {})
     winners = perfmodel.plan(*case.files, overrides=case.overrides, top=1).candidates
     own = OwnFiles([load_all(file) for file in case.files], case.overrides)
-    for offer in (*answer.suggestions, *winners):
-        if offer.own_keys:
+    offers = [(each.own_keys, each.answer.job) for each in answer.suggestions]
+    for keys, job in offers + [(each.own_keys, each.job) for each in winners]:
+        if keys:
             out = Path(tempfile.mkdtemp(dir=scratch)) / path_of(own.main).name
-            copies = own.write(offer.own_keys, out)
+            copies = own.write(keys, out)
             files = [copies.get(path_of(source), path_of(source)) for source in own.given]
-            yield Trial(case, files, offer.answer.job, offer.own_keys)
+            yield Trial(case, files, job, keys)
 
 
 def run(name: str, folders: list[Path], record: bool) -> int:

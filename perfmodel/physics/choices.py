@@ -43,6 +43,7 @@ class Batch(NamedTuple):
     patches: float = 0.0
     image: float = 0.0
     image_window: float = 0.0
+    joined: int = 1  # samples in one row, all of whose scores are computed
 
 
 class Choices(Struct, frozen=True, kw_only=True, cache_hash=True):
@@ -80,6 +81,7 @@ class Choices(Struct, frozen=True, kw_only=True, cache_hash=True):
     fused_adapters: bool
     quantization: str | None
     expert_quantization: str | None
+    double_quantization: bool
     unpacks_in_python: bool
     adds_gradients: bool  # a kernel of its own adds each micro-batch's to the sum
     optimizer_impl: OptimizerImpl
@@ -176,10 +178,12 @@ def batch_of(job: Job, length: float) -> Batch:
     target = training.target_len if STRUCTURES[model.family].has_decoder else None
     several = training.micro_batch > 1 or training.objective == "dpo"
     padded = several and (training.mean_seq_len or training.seq_len) < training.seq_len
+    packing = training.packing_mask if training.attention != "flash" else None
     batch = Batch(
         target / training.seq_len if target else 1.0,
-        padded or training.document_len is not None,
+        padded or training.document_len is not None or packing is not None,
         0 < model.sliding_window <= length,
+        joined=training.micro_batch if packing == "batch" else 1,
     )
     if not (model.vision and training.images and training.image_tokens):
         return batch
@@ -282,6 +286,7 @@ def choices_of(job: Job, batch: Batch) -> Choices:
         fused_adapters=habits.fused_adapters and not training.lora_dropout,
         quantization=None if of_experts_only else training.quantization,
         expert_quantization=training.quantization if settled.quantize_experts else None,
+        double_quantization=training.double_quantization,
         unpacks_in_python=habits.unpacks_in_python and not compiled,
         adds_gradients=training.grad_accum > 1 and parallel.engine != "megatron",
         optimizer_impl=settled.optimizer_impl,
@@ -364,7 +369,7 @@ def tower_choices(vision: Vision, choices: Choices) -> Choices:
         sp=1,
         context=None,
         masks=vision.joins_images and choices.attention != "flash",
-        batch=choices.batch._replace(ragged=True),
+        batch=choices.batch._replace(ragged=True, joined=1),
         attention="sdpa" if choices.attention_sinks else choices.attention,
         parallel_branches=False,
         layer_scale=vision.layer_scale,

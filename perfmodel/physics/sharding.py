@@ -29,6 +29,12 @@ def updates_on_host(job: Job) -> bool:
     return "optimizer" in offload or ("params" in offload and is_fsdp(job))
 
 
+def share_on_host(job: Job) -> float:
+    """Of the optimizer's state and work. ZeRO-3 can leave some of its groups on the GPU."""
+    in_groups = (job.parallel.engine, job.parallel.zero) == ("deepspeed", 3)
+    return updates_on_host(job) * (job.training.offload_fraction if in_groups else 1.0)
+
+
 def weights_on_host(job: Job) -> bool:
     return "params" in job.training.offload or (is_fsdp(job) and updates_on_host(job))
 

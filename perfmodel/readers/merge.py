@@ -17,7 +17,10 @@ _SPLITS = ("parallel.tp", "parallel.pp", "parallel.cp")
 _CARD = tuple(f"hardware.{name}" for name in ("memory_gib", "tflops", "bandwidth_gbs", "link_gbs"))
 PP, CHUNKS, STAGE_LAYERS = "parallel.pp", "parallel.chunks", "parallel.stage_layers"
 END_STAGES = ("parallel.first_stage_layers", "parallel.last_stage_layers")
-_QUANTISED = ("training.quantization", "training.upcast_frozen", "training.quantize_experts")
+_QUANTISED = tuple(
+    f"training.{name}"
+    for name in ("quantization", "upcast_frozen", "quantize_experts", "double_quantization")
+)
 ADAPTERS = tuple(f"training.{name}" for name in (*ADAPTER_KEYS, "train_embeddings"))
 
 

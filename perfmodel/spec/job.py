@@ -150,6 +150,12 @@ class Training(Struct, frozen=True, kw_only=True, cache_hash=True, omit_defaults
     chunk_style: ChunkStyle | None = None
     copies_logits: bool | None = None  # a fused or in-place loss is handed an fp32 copy of them
     selective: Selective | None = None
+    double_quantization: bool = True  # nf4: the scales are quantised too
+    offload_fraction: Annotated[float, Meta(ge=0, le=1)] = 1.0  # of ZeRO-3's offloaded optimizer
+    half_states: bool = False  # DeepSpeed holds master weights and moments in 16 bits
+    # How sdpa and eager keep packed documents apart: by a mask over each sample, or over the
+    # whole micro-batch, which is then joined into one row.
+    packing_mask: Literal["sample", "batch"] | None = None
 
 
 class Parallel(Struct, frozen=True, kw_only=True, cache_hash=True, omit_defaults=True):
@@ -181,6 +187,9 @@ class Parallel(Struct, frozen=True, kw_only=True, cache_hash=True, omit_defaults
     stage_layers: tuple[OptionalDepth, ...] = ()  # of each stage, or each chunk, from the input
     dispatcher: Dispatcher | None = None  # of tokens to experts
     split_logits: bool | None = None  # with tp, each rank keeps its part of the vocabulary
+    wraps_layers: bool = True  # false: FSDP gathers the whole model as one unit
+    # ZeRO-3 leaves tensors of up to so many parameters gathered.
+    persistence_threshold: Annotated[float, Meta(ge=0, le=1e30)] = 0.0
 
 
 class Generation(Struct, frozen=True, kw_only=True, cache_hash=True, omit_defaults=True):

@@ -110,6 +110,7 @@ def _forget_training(job: Job, training: Section, new: Section) -> None:
     del training["global_batch" if new.get("grad_accum") else "grad_accum"]
     if new.get("method", "qlora") != "qlora":
         _forget(training, "quantization", "upcast_frozen", "quantize_experts")
+        _forget(training, "double_quantization")
     if new.get("method") == "full":
         _forget(training, *ADAPTER_KEYS, *["train_embeddings"] * (old.method != "full"))
     if "recompute" in new:

@@ -7,7 +7,7 @@ from msgspec import Struct
 from perfmodel.physics.choices import FP32
 from perfmodel.physics.memory import states
 from perfmodel.physics.memory.rank import Rank
-from perfmodel.physics.sharding import syncs_by_tensor, updates_on_host
+from perfmodel.physics.sharding import share_on_host, syncs_by_tensor, updates_on_host
 from perfmodel.spec.job import Engine
 from perfmodel.spec.settled import settled_of
 
@@ -23,6 +23,7 @@ class Holdings(Struct, kw_only=True):
     """An engine's bytes. Gradients and gathered weights change as the backward pass goes on."""
 
     weight_share: float = 1.0
+    persistent: float = 0.0  # weights that stay gathered, beside their shards
     buffers: float = 0.0  # always there
     workspace: float = 0.0
     gradients_at_rest: float = 0.0  # between steps
@@ -116,6 +117,10 @@ def _bucket(rank: Rank, default_elements: float) -> float:
     return megabytes * MIB if megabytes else default_elements * rank.choices.weight
 
 
+def _master_size(rank: Rank) -> int:
+    return rank.sizes.master or FP32
+
+
 def _deepspeed_0_to_2(rank: Rank) -> Holdings:
     """runtime/zero/stage_1_and_2.py. The optimizer steps one flat fp32 partition."""
     whole, sizes, zero = rank.whole, rank.sizes, rank.job.parallel.zero
@@ -123,6 +128,7 @@ def _deepspeed_0_to_2(rank: Rank) -> Holdings:
     gradients = states.gradient_bytes(whole, sizes)
     partition = whole.learned * rank.share_from(1)
     offloaded = "optimizer" in rank.job.training.offload
+    master = _master_size(rank)
     # With overlap_comm, one bucket fills while the other is reduced.
     buckets = _bucket(rank, REDUCE_BUCKET) * (1 + (zero == 2 and settled.overlap))
     held = Holdings(buffers_in_backward=buckets * (zero == 2), buffers_at_end=buckets * (zero > 0))
@@ -139,12 +145,12 @@ def _deepspeed_0_to_2(rank: Rank) -> Holdings:
         held.gradients_before = gradients * rank.accumulates
         held.gradient_growth = float(not rank.accumulates)
     if offloaded:
-        held.host = FP32 * partition + gradients * rank.share_from(1) * (1 + rank.accumulates)
+        held.host = master * partition + gradients * rank.share_from(1) * (1 + rank.accumulates)
         return held
     # step() flattens the partition's gradients, and widens the copy. Stage 0 keeps the originals.
     flat = gradients * rank.share_from(1)
-    held.gradients_at_step = held.gradients_at_rest or FP32 * partition + flat * (zero == 0)
-    held.temporaries_at_step = max(2 * flat, rank.temporaries(FP32 * partition, partition))
+    held.gradients_at_step = held.gradients_at_rest or master * partition + flat * (zero == 0)
+    held.temporaries_at_step = max(2 * flat, rank.temporaries(master * partition, partition))
     held.on_side_streams = 2 * flat
     return held
 
@@ -159,12 +165,20 @@ def _deepspeed_3(rank: Rank) -> Holdings:
     bucket = rank.job.model.hidden**2 if automatic else REDUCE_BUCKET
     # Every module's call fetches one more tensor ahead, until the live ones reach their limit.
     table = rank.stacks.entry[0].weights.total * rank.choices.weight
-    live = min(max(MAX_LIVE * rank.choices.weight, table), rank.gathered(whole))
+    threshold = rank.job.parallel.persistence_threshold
+    persistent = rank.gathered(rank.in_tensors_up_to(threshold)) if threshold else 0.0
+    fetched = max(rank.gathered(whole) - persistent, 0.0)
+    live = min(max(MAX_LIVE * rank.choices.weight, table), fetched)
     group = min(whole.learned * rank.share, SUB_GROUP)
     flat = group * rank.choices.weight  # a group's gradients are flattened, and then widened
-    kept = 0.0 if offloaded else gradients
+    master, on_host = _master_size(rank), share_on_host(rank.job)
+    # Under offloading, a group that stays on the GPU keeps its master weights' gradients there.
+    stepped = master * whole.learned * rank.share
+    kept = stepped * (1 - on_host) if offloaded else gradients
+    temporaries = max(flat, rank.temporaries(master * group, group))
     return Holdings(
         weight_share=rank.share,
+        persistent=persistent,
         buffers=_bucket(rank, bucket),
         gradients_at_rest=kept,
         gradients_before=kept,
@@ -172,9 +186,9 @@ def _deepspeed_3(rank: Rank) -> Holdings:
         gathered_in_layer=max(live, rank.gathered(rank.layer)),
         gathered_at_end=rank.gathered(rank.outer) / 2,
         buffers_at_end=whole.largest * rank.choices.weight,
-        gradients_at_step=0.0 if offloaded else gradients + FP32 * group,
-        temporaries_at_step=0.0 if offloaded else max(flat, rank.temporaries(FP32 * group, group)),
-        host=(gradients + FP32 * whole.learned * rank.share) * offloaded,
+        gradients_at_step=kept if offloaded else gradients + master * group,
+        temporaries_at_step=temporaries * (on_host < 1),
+        host=gradients * offloaded + stepped * on_host,
         on_side_streams=live + flat * (not offloaded),
         recorded=live,
     )
@@ -222,7 +236,9 @@ def fsdp(rank: Rank) -> Holdings:
         flattened = held.buffers_in_backward + held.buffers_at_end
         gathered = rank.gathered(whole) if keeps else root + 2 * layer
         held.on_side_streams = held.recorded = sharded + flattened + gathered
-    if not fsdp2 and choices.frozen:
+    if not job.parallel.wraps_layers:
+        _as_one_unit(held, rank)
+    elif not fsdp2 and choices.frozen:
         # To reshard a frozen unit, FSDP1 hooks its inputs, and holds the hooks until the pass ends
         # (_register_post_backward_reshard_only_hook). Each input keeps its gradient too.
         held.kept_inputs = 2
@@ -230,6 +246,15 @@ def fsdp(rank: Rank) -> Holdings:
         # Under no_sync, FSDP1 keeps gradients as they come, and FSDP2 in the type it reduces in.
         held.gradients_before = whole.learned * reduce_size if fsdp2 else rank.fresh(whole)
     return held
+
+
+def _as_one_unit(held: Holdings, rank: Rank) -> None:
+    """The root is gathered for the whole step, and its gradients are reduced when all are made."""
+    gathered = rank.gathered(rank.whole)
+    held.gathered_at_loss = held.gathered_in_layer = held.gathered_at_end = gathered
+    held.keeps_gathered, held.keeps_end_gradients = False, True
+    held.gradient_growth, held.buffers_in_backward = 1.0, 0.0
+    held.buffers_at_end = rank.whole.learned * rank.choices.reduced
 
 
 ENGINES: dict[Engine, Callable[[Rank], Holdings]] = {

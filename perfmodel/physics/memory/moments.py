@@ -15,7 +15,7 @@ from perfmodel.physics.operators.loss import Loss
 from perfmodel.physics.operators.operator import Operator
 from perfmodel.physics.optimizers import OPTIMIZERS
 from perfmodel.physics.recompute import recompute_of
-from perfmodel.physics.sharding import updates_on_host, weights_on_host
+from perfmodel.physics.sharding import share_on_host, updates_on_host, weights_on_host
 from perfmodel.spec.gpus import gpu_of
 
 GRADIENTS = "gradients"
@@ -141,16 +141,19 @@ def resident_states(rank: Rank, held: Holdings) -> tuple[dict[str, float], float
         "optimizer state": optimizer * rank.share_from(1),
         "reference model": weights * (choices.reference_pass and not choices.lora_rank),
     }
-    moved = []
+    moved: dict[str, float] = {}  # the share of each term
     if updates_on_host(job):
-        moved += ["master weights", "optimizer state"]
+        moved |= dict.fromkeys(("master weights", "optimizer state"), share_on_host(job))
     elif OPTIMIZERS[job.training.optimizer].paged:
-        moved.append("optimizer state")
+        moved["optimizer state"] = 1.0
     if weights_on_host(job) and held.gathered_in_layer:
-        moved += ["weights", "reference model"]
+        moved |= {"weights": 1.0, "reference model": 1.0}
     elif job.generation and "reference" in job.generation.offload:
-        moved.append("reference model")
-    host = held.host + sum([terms.pop(name) for name in moved])
+        moved["reference model"] = 1.0
+    host = held.host + sum([terms[name] * share for name, share in moved.items()])
+    for name, share in moved.items():
+        terms[name] *= 1 - share
+    terms["weights"] += held.persistent
     blas = _BLAS_THREADS * gpu_of(job.hardware).blas_workspace_mib * MIB
     terms["workspaces"] = blas + held.workspace
     terms[BUFFERS] = held.buffers

@@ -45,6 +45,16 @@ class Rank(Struct, frozen=True, kw_only=True, gc=False):
     def fresh(self, weights: Weights) -> float:
         return weights.gradients(self.choices)
 
+    def in_tensors_up_to(self, count: float) -> Weights:
+        """The weights of the operators whose tensors are no larger."""
+        stacks, stage, found = self.stacks, self.stage, NO_WEIGHTS
+        lists = [stacks.entry, stacks.exit, *(layer.operators for layer in stacks.kinds)]
+        for operators, times in zip(lists, (stage.first, stage.last, *stage.counts), strict=True):
+            for operator in operators:
+                if operator.weights.total <= count:
+                    found = found.plus(operator.weights, times)
+        return found
+
     def temporaries(self, stepped: float, largest: float) -> float:
         sizes = self.sizes
         size = sizes.master or (sizes.trained if self.whole.trained else sizes.adapter)

@@ -26,11 +26,12 @@ def sizes_of(job: Job, choices: Choices) -> Sizes:
         or training.precision.endswith("-master")
         or training.load_dtype in ("bf16", "fp16")
     )
+    halved = training.half_states and job.parallel.engine == "deepspeed"
     return Sizes(
         trained=choices.weight if training.quantization and not is_fsdp(job) else stored,
         adapter=DTYPE_BYTES[settled_of(job).adapter_dtype],
         frozen=choices.weight if loaded_as_used else stored,
-        master=FP32 if choices.master_weights else 0,
+        master=(HALF if halved else FP32) * choices.master_weights,
         gradient=gradient if gradient > stored or training.grad_dtype else 0,
     )
 

@@ -73,8 +73,10 @@ def attention_core(model: Model, choices: Choices, heads: Heads) -> tuple[Operat
         window=0 if heads.cross else model.sliding_window,
         size=size,
         passes=_passes(model, choices, heads),
+        joined=choices.batch.joined,
     )
     _add_arguments(core, choices, heads)
+    _join_samples(core, choices.batch.joined)
     core.collectives = _context_traffic(choices, heads)
     return core, Tensor(choices.compute, is_saved=core.attended > 0 and not choices.copies_heads)
 
@@ -181,6 +183,15 @@ def _add_arguments(core: Operator, choices: Choices, heads: Heads) -> None:
         core.mask = choices.weight
     elif heads.masked:
         core.mask = choices.weight if choices.structure.numeric_mask else BYTE
+
+
+def _join_samples(core: Operator, samples: int) -> None:
+    """In a row of several samples, each query has a score and a mask for all of their keys."""
+    core.saved_scores *= samples
+    core.forward_scores *= samples
+    core.backward_scores *= samples
+    core.returned_scores *= samples
+    core.mask *= samples
 
 
 def _context_traffic(choices: Choices, heads: Heads) -> tuple[Collective, ...]:

@@ -48,6 +48,7 @@ PACKINGS = {
     "mxfp4": Packing(0.5 + 1 / 32, moved=1.0, calls=5),
     "nvfp4": Packing(0.5 + 1 / 16, moved=1.0, calls=5),
 }
+_NF4_WITH_FP32_SCALES = 0.5 + FP32 / 64
 # torchao's NF4Tensor.get_original_weight: an 8-byte index for each weight, and three 16-bit copies,
 # in plain operators that only a compiler fuses.
 _UNPACKED_IN_PYTHON = {"moved": 33.0, "calls": 35.0, "scratch": float(INDEX + 3 * HALF)}
@@ -153,6 +154,8 @@ def _cast(operator: Operator, choices: Choices, matrix: Matrix) -> None:
 
 def _unpack(operator: Operator, choices: Choices, matrix: Matrix) -> None:
     packing, count = PACKINGS[choices.quantization or ""], matrix.inputs * matrix.outputs
+    if choices.quantization == "nf4" and not choices.double_quantization:
+        packing = packing._replace(size=_NF4_WITH_FP32_SCALES)
     if choices.unpacks_in_python:
         packing = packing._replace(**_UNPACKED_IN_PYTHON)  # type: ignore[arg-type]
     operator.weights = Weights(quantised=count, packed=count * packing.size, tensors=1)

@@ -72,6 +72,7 @@ class Scores(NamedTuple):
     window: int  # 0: none
     size: int  # bytes of one score
     passes: Kernel  # over each score, where they are written out
+    joined: int = 1  # a query meets the masked keys of so many samples
 
 
 class Collective(NamedTuple):

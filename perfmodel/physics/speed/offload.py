@@ -7,7 +7,13 @@ from perfmodel.physics.choices import FP32, Choices
 from perfmodel.physics.operators.kernels import ADD_PASSES
 from perfmodel.physics.optimizers import OPTIMIZERS
 from perfmodel.physics.recompute import recompute_of
-from perfmodel.physics.sharding import shards_of, updates_on_host, weights_on_host, zero_stage
+from perfmodel.physics.sharding import (
+    shards_of,
+    share_on_host,
+    updates_on_host,
+    weights_on_host,
+    zero_stage,
+)
 from perfmodel.physics.speed.held import Held
 from perfmodel.physics.speed.rates import GIGA
 from perfmodel.physics.speed.update import update_cost, updated_parameters
@@ -36,7 +42,7 @@ def offload_seconds(job: Job, choices: Choices, held: Held, tokens: float) -> fl
     gpu = gpu_of(job.hardware)
     link, seconds = _link_rate(job, gpu), 0.0
     if updates_on_host(job):
-        seconds += _optimizer_seconds(job, choices, held, link)
+        seconds += _optimizer_seconds(job, choices, held, link) * share_on_host(job)
     elif paged:
         seconds += _paged_bytes(job, choices, held, gpu) / link
     if weights_on_host(job):

@@ -41,7 +41,7 @@ def score_work(
     scores: Scores, length: float, document: float, forward: float, backward: float, cpu: bool
 ) -> ScoreWork:
     """The work of so many forward and backward passes."""
-    keys = length * scores.keys
+    keys = length * scores.keys * scores.joined
     every = _flops_per_key(scores) * keys
     if scores.kernel in ("eager", "math"):
         passes, size = forward + PLAIN_BACKWARD * backward, scores.heads * keys * scores.size

@@ -8,6 +8,7 @@ from perfmodel.physics.sharding import (
     among_experts,
     replicas_of,
     shards_of,
+    share_on_host,
     updates_on_host,
     zero_stage,
 )
@@ -56,14 +57,15 @@ def update_cost(job: Job, choices: Choices) -> tuple[float, float]:
 
 def optimizer_work(job: Job, choices: Choices, held: Held) -> tuple[float, float]:
     """Bytes moved on the GPU, and host calls, in one optimizer step."""
-    if updates_on_host(job):
+    on_gpu = 1 - share_on_host(job)
+    if not on_gpu:
         return 0.0, 0.0
     moved, calls = update_cost(job, choices)
     moved += _DOUBLE_NORM_PASSES * FP32 * (job.parallel.engine == "deepspeed")
     tensors = held.whole.learned_tensors
     if job.parallel.engine == "fsdp1" and not _wraps_adapters(job, choices):
         tensors /= shards_of(job)  # a rank's part of a flat parameter holds only a few of them
-    return updated_parameters(job, choices, held) * moved, tensors * calls
+    return updated_parameters(job, choices, held) * moved * on_gpu, tensors * calls
 
 
 def _wraps_adapters(job: Job, choices: Choices) -> bool:

@@ -2,7 +2,12 @@
 
 from perfmodel.readers.config_keys import ConfigKeys, Format, Keys
 from perfmodel.readers.frameworks import deepspeed
-from perfmodel.readers.frameworks.fsdp import read_fsdp, settle_hybrid, settle_replicas
+from perfmodel.readers.frameworks.fsdp import (
+    read_fsdp,
+    settle_hybrid,
+    settle_replicas,
+    settle_wrapping,
+)
 from perfmodel.readers.merge import ACCUM, GPUS, NODES
 from perfmodel.spec.draft import Draft
 from perfmodel.spec.job import Job
@@ -14,10 +19,15 @@ _DEVICES = {
 }
 _KINDS = ("no", "false", "multi_gpu", "fsdp", "deepspeed")
 
-_HARMLESS = r"""compute_environment debug downcast_bf16 machine_rank main_\w+ rdzv_\w+ same_network
-tpu_\w+ gpu_ids enable_cpu_affinity commands? command_file ipex_config mpirun_config fp8_config
-dynamo_config deepspeed_config\.(deepspeed_\w+|gradient_clipping|zero3_\w+|offload_\w+_nvme_path)
-parallelism_config\.\w*(comm_strategy|backend|seq_length\w*|attn_implementation)"""
+_HARMLESS = r"""compute_environment debug downcast_bf16 machine_rank main_process_(ip|port)
+main_training_function rdzv_(backend|conf) same_network tpu_(env|name|zone|use_cluster|use_sudo|vm)
+gpu_ids enable_cpu_affinity commands? command_file ipex_config mpirun_config
+fp8_config\.(backend|amax_compute_algo|amax_history_len|amax_history_length|fp8_format|interval
+margin|use_autocast_during_eval) dynamo_config\.dynamo_(backend|mode|use_dynamic|use_fullgraph
+use_regional_compilation) deepspeed_config\.(deepspeed_(multinode_launcher|hostfile|exclusion_filter
+inclusion_filter|moe_layer_cls_names)|gradient_clipping|zero3_(init_flag|save_16bit_model)
+offload_(optimizer|param)_nvme_path) parallelism_config\.(parallelism_config_)?(cp_comm_strategy
+(cp|sp)_backend|sp_seq_length|sp_seq_length_is_variable|sp_attn_implementation)"""
 
 
 def _mesh(name: str) -> tuple[str, str]:
@@ -79,6 +89,7 @@ def read_mesh(config: ConfigKeys) -> None:
 def finish(config: ConfigKeys, draft: Draft) -> None:
     deepspeed.settle_bucket(config, draft, "deepspeed.")
     settle_hybrid(config, draft)
+    settle_wrapping(config, draft, "no_wrap" * (config.word("distributed_type") == "fsdp"))
     settle_replicas(draft, config.number(*_mesh("dp_replicate_size")))
 
 

@@ -13,19 +13,26 @@ from perfmodel.spec.job import Job
 
 STAGE = "zero_optimization.stage"
 BUCKET = "parallel.bucket_mb"
+_PERSISTENCE = "parallel.persistence_threshold"
 _DEFAULT_BUCKET = 5e8  # elements
 _BUCKET_BYTES_PER_ELEMENT = 2
 _MIB = 1 << 20
 _USUAL_LIVE_PARAMETERS = 1e9  # stage3_max_live_parameters, and the two other limits
+_USUAL_PERSISTENCE = 1e6  # up to here, only norms and biases stay gathered
 
-_HARMLESS = r"""_.* gradient_clipping scheduler optimizer\.params steps_per_print dump_state
-wall_clock_breakdown zero_allow_untested_optimizer zero_force_ds_cpu_optimizer flops_profiler
-tensorboard wandb csv_monitor comms_logger checkpoint prescale_gradients memory_breakdown aio
-gradient_predivide_factor seq_parallel_communication_data_type fp16 bf16 bfloat16
-activation_checkpointing zero_optimization\.(allgather_partitions|allgather_bucket_size
-contiguous_gradients|reduce_scatter|round_robin_gradients|offload_optimizer|offload_param
-(stage3_)?gather_(16bit|fp16)_weights_on_model_save|ignore_unused_parameters
-(stage3_)?(prefetch_bucket_size|param_persistence_threshold))"""
+# Its `activation_checkpointing` is only for models that call deepspeed.checkpointing.
+_HARMLESS = r"""_.* gradient_clipping scheduler steps_per_print dump_state wall_clock_breakdown
+optimizer\.params\.(lr|betas|eps|weight_decay|adam_w_mode|bias_correction|momentum|warmup)
+zero_allow_untested_optimizer zero_force_ds_cpu_optimizer flops_profiler tensorboard wandb comet
+csv_monitor comms_logger checkpoint prescale_gradients memory_breakdown aio activation_checkpointing
+gradient_predivide_factor seq_parallel_communication_data_type
+(fp16|bf16|bfloat16)\.(auto_cast|loss_scale|initial_scale_power|loss_scale_window|hysteresis
+consecutive_hysteresis|min_loss_scale|check_grad_overflow|immediate_grad_update)
+zero_optimization\.(allgather_partitions|allgather_bucket_size|contiguous_gradients|reduce_scatter
+round_robin_gradients|ignore_unused_parameters|elastic_checkpoint|load_from_fp32_weights
+(stage3_)?gather_(16bit|fp16)_weights_on_model_save|(stage3_)?prefetch_bucket_size
+offload_(optimizer|param)\.(pin_memory|nvme_path|buffer_count|buffer_size|max_in_cpu|fast_init
+pipeline_read|pipeline_write))"""
 
 
 def read(config: ConfigKeys, at: str = "") -> None:
@@ -38,6 +45,10 @@ def read(config: ConfigKeys, at: str = "") -> None:
     read_offload(config, f"{zero}offload_optimizer.device", f"{zero}offload_param.device", stage)
     if config.flag(f"{zero}cpu_offload"):
         config.offload(f"{zero}cpu_offload", "optimizer")
+    if config.flag(f"{zero}cpu_offload_param") and stage == 3:
+        config.offload(f"{zero}cpu_offload_param", "params")
+    config.take("training.offload_fraction", f"{zero}offload_optimizer.ratio")
+    _read_persistence(config, zero)
     if _set(config, f"{zero}overlap_comm"):
         config.take("parallel.overlap", f"{zero}overlap_comm")
     else:
@@ -56,6 +67,10 @@ def read(config: ConfigKeys, at: str = "") -> None:
     for dtype in ("fp16", "bfloat16", "bf16"):
         if _set(config, key := f"{at}{dtype}.enabled") and config.flag(key):
             config.put("training.precision", "fp16" if dtype == "fp16" else "bf16", key)
+        # 16-bit master weights beside fp32 moments are only allowed on the host.
+        config.skip(f"{at}{dtype}.{dtype.replace('float', 'f')}_master_weights_and_grads")
+        if config.flag(key := f"{at}{dtype}.bf16_optimizer_states"):
+            config.put("training.half_states", True, key)
     config.take("training.grad_dtype", f"{at}data_types.grad_accum_dtype")
     config.take("parallel.reduce_dtype", f"{at}communication_data_type")
     if read_optimizer(config, f"{at}optimizer.type"):
@@ -68,6 +83,18 @@ def read(config: ConfigKeys, at: str = "") -> None:
     if stage == 3:
         config.draft.unchecked.append("saving: ZeRO-3 gathers the weights of a checkpoint")
     config.pass_over(_HARMLESS, at)
+
+
+def _read_persistence(config: ConfigKeys, zero: str) -> None:
+    """Tensors up to a size stay gathered, until they reach a total (zero/parameter_offload.py)."""
+    each, total = (
+        config.key(f"{zero}stage3_{name}", zero + name) or ""
+        for name in ("param_persistence_threshold", "model_persistence_threshold")
+    )
+    if _set(config, each) and (size := config.real(each) or 0) > _USUAL_PERSISTENCE:
+        config.put(_PERSISTENCE, size, each)
+        if total:
+            config.unmodelled(total, "fewer weights may stay gathered", {_PERSISTENCE: 0})
 
 
 def assume_overlap(config: ConfigKeys, stage: int | None) -> None:

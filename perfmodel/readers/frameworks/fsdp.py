@@ -2,11 +2,14 @@
 
 import math
 
+from perfmodel.readers import arguments
 from perfmodel.readers.config_keys import ConfigKeys, Keys
+from perfmodel.readers.frameworks.frozen import trains_weights
 from perfmodel.readers.merge import ENGINE, GPUS, NODES, ZERO, whole_number
 from perfmodel.spec.draft import Draft
 from perfmodel.spec.job import Job
 
+WRAPS = "parallel.wraps_layers"
 _GPUS_PER_NODE = 8
 # FSDP1's strategies, also by their numbers in accelerate, and FSDP2's reshard_after_forward.
 _STAGES = {
@@ -17,20 +20,32 @@ _STAGES = {
 _HYBRID = frozenset({"hybrid_shard", "4", "hybrid_shard_zero2", "5"})
 _HARMLESS = """transformer_layer_cls_to_wrap state_dict_type final_state_dict_type use_orig_params
 sync_module_states cpu_ram_efficient_loading backward_prefetch backward_prefetch_policy
-forward_prefetch limit_all_gathers min_num_params cpu_offload_pin_memory mixed_precision_policy"""
+forward_prefetch min_num_params cpu_offload_pin_memory mixed_precision_policy xla xla_fsdp_v2
+xla_fsdp_grad_ckpt"""
 
 
 def _keys(name: str) -> tuple[str, str]:
     return f"fsdp_config.{name}", f"fsdp_config.fsdp_{name}"
 
 
-def read_fsdp(config: ConfigKeys, version: int) -> None:
-    """`version` is the one that this format takes when the file gives none."""
+def read_fsdp(config: ConfigKeys, version: int, by_trainer: bool = False) -> None:
+    """`version` is the one that this format takes when the file gives none.
+
+    The Trainer passes over accelerate's names for the strategy and for offloading.
+    """
     options = config.words("fsdp")
     versions = ("fsdp_version", *_keys("version"))
     engine = config.choice({"1": "fsdp1", "2": "fsdp2"}, *versions) or f"fsdp{version}"
     strategies = (*_keys("sharding_strategy"), *_keys("reshard_after_forward"))
     strategies = strategies[::-1] if engine == "fsdp2" else strategies
+    offloads: tuple[str, ...] = (*_keys("offload_params"), *_keys("cpu_offload"))
+    if by_trainer:
+        config.skip(*_keys("sharding_strategy"))
+        strategies, offloads = _keys("reshard_after_forward"), _keys("cpu_offload")
+        if config.flag(*_keys("offload_params")) and not config.flag(*offloads):
+            config.draft.warnings.append(
+                "fsdp_config has offload_params, which the Trainer ignores. Write cpu_offload."
+            )
     stage = config.choice(_STAGES, *strategies)
     if stage is None:
         stage = next((_STAGES[word] for word in options if "shard" in word and word in _STAGES), 3)
@@ -39,14 +54,15 @@ def read_fsdp(config: ConfigKeys, version: int) -> None:
     config.put(ENGINE, engine, where)
     config.put(ZERO, stage, where)
 
-    offloads = (*_keys("offload_params"), *_keys("cpu_offload"))
     if config.flag(*offloads) or "offload" in options:
         config.offload(config.key(*offloads) or "fsdp", "optimizer", "params")
     if config.flag(*_keys("activation_checkpointing")):
         config.put("training.recompute", "full", *_keys("activation_checkpointing"))
-    if config.word(*_keys("auto_wrap_policy")) == "no_wrap":
-        key = config.key(*_keys("auto_wrap_policy")) or ""
-        config.unmodelled(key, "the whole model is gathered at once", {ZERO: 1})
+    if config.flag(*(limits := _keys("limit_all_gathers"))) is False:
+        config.unmodelled(
+            config.key(*limits) or "", "more layers are gathered ahead", memory="more"
+        )
+    config.skip(*_keys("auto_wrap_policy"))
     if "sharded" not in config.word(*_keys("state_dict_type")):
         config.draft.unchecked.append("saving: FSDP gathers a full state dict on the host")
     config.skip(*(key for name in _HARMLESS.split() for key in _keys(name)))
@@ -55,6 +71,36 @@ def read_fsdp(config: ConfigKeys, version: int) -> None:
 def _usual_key(config: ConfigKeys, engine: str) -> str:
     prefixed = any(key.startswith("fsdp_config.fsdp_") for key in config.values)
     return _keys("reshard_after_forward" if engine == "fsdp2" else "sharding_strategy")[prefixed]
+
+
+def settle_wrapping(config: ConfigKeys, draft: Draft, default: str = "") -> None:
+    """`default` is the policy of a file that names none. Under FSDP1, peft brings its own."""
+    policy, engine = config.word(*_keys("auto_wrap_policy")) or default, draft.fields.get(ENGINE)
+    sizeless = policy == "size_based_wrap" and not config.number(*_keys("min_num_params"))
+    by_peft = engine == "fsdp1" and not trains_weights(draft)
+    if (policy == "no_wrap" or sizeless) and str(engine).startswith("fsdp") and not by_peft:
+        config.settle(draft, WRAPS, False, config.key(*_keys("auto_wrap_policy")) or "fsdp_config")
+        if draft.fields[WRAPS] is False:
+            draft.warnings.append(
+                f"{config.home('fsdp_config').name} wraps no layer, so FSDP gathers the whole "
+                "model at once. Set its auto_wrap_policy to TRANSFORMER_BASED_WRAP."
+            )
+
+
+def default_version(config: ConfigKeys) -> int:
+    """The Trainer's. Today's turns a list of options into FSDP2's settings, if it has them."""
+    options = config.words("fsdp")
+    if options == ["true"] or config.key("fsdp_version", *_keys("version")):
+        return 2
+    is_live = config.home("fsdp").name == arguments.NAME  # and so left as a list by an older one
+    if is_live or {*options} & {*_HYBRID, "no_shard"}:
+        return 1
+    config.ask(
+        "fsdp lists options: that is FSDP2 in transformers 5.27, and FSDP1 in older versions. "
+        "Write fsdp_config.version.",
+        {ENGINE: "fsdp1"},
+    )
+    return 2
 
 
 def settle_hybrid(config: ConfigKeys, draft: Draft) -> None:

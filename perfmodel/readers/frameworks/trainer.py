@@ -21,20 +21,37 @@ _GUESSED_LENGTH, _LENGTH_RANGE = 2048, (512, 8192)  # short instructions, and lo
 _UNPACKED = "samples are not packed"
 UNCHECKED = "loading the checkpoint, and saving one"
 
+# Only the trackers' keys go by their prefix alone.
 HARMLESS = r"""output_dir overwrite_output_dir do_train do_predict num_train_epochs max_steps
-learning_rate lr_scheduler\w* warmup_\w+ weight_decay adam_\w+ max_grad_norm optim_args seed
-data_seed log\w* report_to run_name project trackio_\w+ wandb_\w+ swanlab_\w+ disable_tqdm debug
-save_\w+ push_\w+ hub_\w+ \w+_token eval_(steps|delay|on_start|accumulation_steps|packing)
-eval_(do_concat_batches|use_gather_object) prediction_loss_only batch_eval_metrics include_\w+
-(bf16|fp16)_full_eval load_best_model_at_end metric_for_best_model greater_is_better
-resume_from_checkpoint ignore_data_skip restore_callback\w+ enable_jit_checkpoint dataloader_\w+
-dataset\w* remove_unused_columns label_names length_column_name group_by_length local_rank
-train_sampling_strategy ddp_\w+ accelerator_config skip_memory_metrics neftune_noise_alpha
-average_tokens_across_devices (gradient|activation)_checkpointing_kwargs torch_compile_\w+
-trust_remote_code model_revision cache_dir chat_template\w* tokenizer\w* preprocessing_\w+
-overwrite_cache max_\w*samples lora_alpha use_rslora loraplus_\w+ liger_kernel_config _n_gpu
-half_precision_backend fp16_(backend|opt_level) past_index ray_scope fsdp_min_num_params
-fsdp_transformer_layer_cls_to_wrap use_cache low_cpu_mem_usage streaming"""
+learning_rate lr_scheduler lr_scheduler_(type|kwargs) warmup_(steps|ratio) weight_decay
+adam_(beta[123]|eps|epsilon2?) max_grad_norm optim_args seed data_seed report_to run_name project
+log_(level|level_replica|on_each_node|completions|interval) disable_tqdm debug
+logging_(dir|strategy|steps|first_step|nan_inf_filter) trackio_\w+ wandb_\w+ swanlab_\w+
+save_(strategy|steps|total_limit|only_model|on_each_node|safetensors|first_step|dir)
+push_to_hub push_to_hub_(model_id|organization|token) push_dataset_to_hub
+hub_(model_id|strategy|token|private_repo|always_push|revision) (bos|eos|pad|unk)_token
+(hf_hub|ms_hub|om_hub|use_auth|hf_use_auth)_token prediction_loss_only batch_eval_metrics
+eval_(steps|delay|on_start|accumulation_steps|packing|do_concat_batches|use_gather_object)
+include_(for_metrics|inputs_for_metrics|num_input_tokens_seen|tkps|tokens_per_second
+effective_tokens_per_second) (bf16|fp16)_full_eval load_best_model_at_end metric_for_best_model
+greater_is_better resume_from_checkpoint ignore_data_skip restore_callback_states_from_checkpoint
+enable_jit_checkpoint dataloader_(drop_last|in_order|multiprocessing_context|num_workers
+persistent_workers|pin_memory|prefetch_factor) datasets? dataset_(name|config|config_name|configs
+dir|splits|train_split|test_split|streaming|kwargs|num_proc|batch_size|processes|text_field
+prompt_column|mixer|mixture|shuffle|prepared_path|exact_deduplication|keep_in_memory|shard_idx
+shard_num) remove_unused_columns label_names length_column_name group_by_length local_rank
+train_sampling_strategy ddp_(backend|timeout|broadcast_buffers|find_unused_parameters|static_graph)
+accelerator_config\.(dispatch_batches|even_batches|use_seedable_sampler|non_blocking
+use_configured_state|gradient_accumulation_kwargs) skip_memory_metrics neftune_noise_alpha
+average_tokens_across_devices trust_remote_code model_revision cache_dir
+(gradient|activation)_checkpointing_kwargs\.(use_reentrant|preserve_rng_state|determinism_check)
+torch_compile_(backend|mode|options) chat_template chat_template_(path|jinja|kwargs) tokenizer
+tokenizer_(name|name_or_path|revision|config|type|legacy|use_fast|use_mistral_common
+save_jinja_files) preprocessing_(num_workers|batch_size) overwrite_cache max_samples
+max_(train|eval|predict)_samples lora_alpha use_rslora loraplus_lr_(ratio|embedding) _n_gpu
+liger_kernel_config\.(cross_entropy|fused_linear_cross_entropy) half_precision_backend
+fp16_(backend|opt_level) past_index ray_scope fsdp_min_num_params fsdp_transformer_layer_cls_to_wrap
+use_cache low_cpu_mem_usage streaming"""
 
 _UNMODELLED: Unmodelled = {
     "more": {
@@ -80,6 +97,8 @@ def read_trainer(config: ConfigKeys, evaluates: bool = False) -> None:
     config.take("training.compile", "torch_compile")
     for key in filter(config.on, ("torch_compile_backend", "torch_compile_mode")):
         config.put("training.compile", True, key)  # either turns it on
+    if config.word("torch_compile_mode") in ("reduce-overhead", "max-autotune"):
+        config.put("training.cuda_graphs", True, "torch_compile_mode")
     if config.flag("use_cpu", "no_cuda"):
         config.put("hardware.gpu", "cpu", "use_cpu", "no_cuda")
     if config.flag(*LIGER):
@@ -111,8 +130,7 @@ def read_engine(config: ConfigKeys, fsdp_version: int | None = None) -> None:
         config.used.add("fsdp_config")
         if not config.include("fsdp_config"):
             config.unmodelled("fsdp_config", "this file was not found")
-    # A list of options is how FSDP1 was asked for; `fsdp: true` came with FSDP2.
-    fsdp.read_fsdp(config, fsdp_version or (2 if config.word("fsdp") == "true" else 1))
+    fsdp.read_fsdp(config, fsdp_version or fsdp.default_version(config), not fsdp_version)
 
 
 def read_half(config: ConfigKeys) -> str | None:
@@ -127,6 +145,9 @@ def read_half(config: ConfigKeys) -> str | None:
 
 def put_liger(config: ConfigKeys, key: str) -> None:
     config.put("training.fused_kernels", True, key)
+    for kernel in config.under("liger_kernel_config"):
+        if "cross_entropy" not in kernel and config.flag(kernel) is False:
+            config.unmodelled(kernel, "this kernel is taken as fused too", memory="more")
     whole_logits = config.flag("liger_kernel_config.fused_linear_cross_entropy") is False
     config.put("training.loss", "standard" if whole_logits else "chunked", key)
 

@@ -32,6 +32,8 @@ from perfmodel.spec.model import Model
 _DTYPES = ("dtype", "torch_dtype", "model_init_kwargs.dtype", "model_init_kwargs.torch_dtype")
 _EXPERTS = "model_init_kwargs.experts_implementation"
 _NAMES = ("model_name_or_path", "model_name", "model_id")
+_MASK, _DOUBLE = "training.packing_mask", "training.double_quantization"
+_PIXELS = ("max_pixels", "image_max_pixels")
 _DEFAULT_LENGTH = 1024
 # TRL's own spellings first, then those of the scripts in peft, Qwen, FastChat and LLaVA.
 _FLASH = ("use_flash_attention_2", "use_flash_attn")
@@ -51,18 +53,21 @@ _UNMODELLED: Unmodelled = {
         "use_unsloth": "unsloth's kernels",
     },
 }
-_HARMLESS = r"""env eos_token pad_token assistant_only_loss completion_only_loss packing_strategy
-padding_free pad_to_multiple_of truncation_mode shuffle_dataset lora_task_type bnb_4bit_\w+
-use_bnb_nested_quant max_(prompt|completion|target)_length label_smoothing loss_weights ld_alpha
-f_\w+ \w+_weight \w+_coef(ficient)? disable_dropout use_weighting discopop_tau sync_ref_model
-ref_model_\w+ precompute_ref_batch_size label_pad_token_id padding_value \w+_prompt \w+_file
-text_column auto_insert_empty_system_msg validation_split_percentage model_init_kwargs\.use_cache
-model_init_kwargs\.(revision|trust_remote_code) gradient_checkpointing_use_reentrant config
-num_of_sequences chars_per_token task_name data_path use_fast_tokenizer pad_to_max_length
-use_flash_attention_2 use_flash_attn benchmarks callbacks overwrite_hub_revision max_new_tokens
-splits use_reentrant use_nested_quant add_special_tokens append_concat_token lazy_preprocess
-eval_data_path with_tracking checkpointing_steps keep_last_n_checkpoints use_slow_tokenizer
-add_bos num_epochs"""
+_HARMLESS = r"""env assistant_only_loss completion_only_loss packing_strategy padding_free
+pad_to_multiple_of truncation_mode shuffle_dataset lora_task_type use_bnb_nested_quant
+bnb_4bit_(quant_type|quant_storage|quant_storage_dtype|compute_dtype|use_double_quant) loss_type
+max_(prompt|completion|target)_length label_smoothing loss_weights ld_alpha f_divergence_type
+f_alpha_divergence_coef (desirable|undesirable|sft)_weight gamma_beta_ratio router_aux_loss_coef
+center_rewards_coefficient disable_dropout use_weighting discopop_tau sync_ref_model
+ref_model_(mixup_alpha|sync_steps) precompute_ref_batch_size label_pad_token_id padding_value
+system_prompt (train|validation|test)_file text_column auto_insert_empty_system_msg
+validation_split_percentage model_init_kwargs\.(use_cache|revision|trust_remote_code)
+gradient_checkpointing_use_reentrant config ignore_bias_buffers test_split_size num_of_sequences
+chars_per_token task_name data_path use_fast_tokenizer pad_to_max_length use_flash_attention_2
+use_flash_attn benchmarks callbacks overwrite_hub_revision max_new_tokens splits use_reentrant
+use_nested_quant add_special_tokens append_concat_token lazy_preprocess eval_data_path
+with_tracking checkpointing_steps keep_last_n_checkpoints use_slow_tokenizer add_bos num_epochs
+min_pixels"""
 
 
 def _is_trl(config: ConfigKeys) -> bool:
@@ -93,6 +98,8 @@ def _read(config: ConfigKeys) -> None:
         config.offload("activation_offloading", "activations")
     if not choices.read_attention(config, *ATTENTION) and config.flag(*_FLASH):
         config.put("training.attention", "flash", *_FLASH)
+    if method == "sft":
+        _read_packing(config)
     choices.read_experts(config, _EXPERTS)
     _read_precision(config, trl)
     _read_adapters(config, name, trl)
@@ -119,6 +126,22 @@ def _read_length(config: ConfigKeys, trl: bool, paired: bool) -> None:
     if length and key != "block_size" and (paired or not config.flag("packing")):
         trainer.note_unpacked(config, key or LENGTHS[0])
     config.skip("packing")
+
+
+def _read_packing(config: ConfigKeys) -> None:
+    """Only flash attention keeps packed documents apart without a mask."""
+    joined, strategy = config.flag("padding_free"), config.word("packing_strategy") or "bfd"
+    packs = config.flag("packing") and strategy != "wrapped" and not config.key(*LENGTHS[1:])
+    if not (joined or packs):
+        return
+    config.put(_MASK, "batch", "padding_free" if joined else "packing")
+    if not joined and config.draft.fields.get("training.attention") != "flash":
+        config.ask(
+            "Packing without flash attention takes a dense mask: over the whole micro-batch in "
+            "most versions of TRL, and over each sample in 1.20. "
+            f"Give --set {_MASK}=batch or sample.",
+            {_MASK: "sample"},
+        )
 
 
 def _read_precision(config: ConfigKeys, trl: bool) -> None:
@@ -165,11 +188,24 @@ def _read_adapters(config: ConfigKeys, name: object, trl: bool) -> None:
     choices.put_adapters(config, quantization, *ADAPTED)
     if quantization == "nf4" and config.word(key := "bnb_4bit_compute_dtype").endswith("32"):
         config.unmodelled(key, "the quantised layers are taken to compute in 16 bits")
+    if quantization == "nf4":
+        _read_4bit(config, quantised)
     config.take("training.lora_rank", "lora_r", "lora_rank", default=16)
     config.take("training.lora_dropout", "lora_dropout", default=0.05)
     if not adapters.read_targets(config, MODULES, PARAMETERS):
         config.assume(TARGETS, "qv", "lora_target_modules: q_proj and v_proj")
     adapters.read_saved_modules(config, "lora_modules_to_save")
+
+
+def _read_4bit(config: ConfigKeys, switches: list[str]) -> None:
+    """TRL's own keys leave the other layers as they were loaded, and hold adapters in bf16."""
+    nested = (*trl_keys.NESTED.values(), "double_quant", "bnb_4bit_use_double_quant")
+    if config.key(*nested) or {*switches} & {"load_in_4bit", "use_4bit_quantization"}:
+        config.switch(_DOUBLE, True, False, *nested)
+    if config.flag("use_peft") and not trl_methods.is_older(config):
+        config.assume("training.upcast_frozen", config.draft.fields.get(LOAD, "fp32") == "fp32")
+        if config.flag("bf16") is not False and not config.flag("fp16"):
+            config.assume("training.adapter_dtype", "bf16")
 
 
 def _read_loss(config: ConfigKeys, method: str) -> None:
@@ -189,7 +225,7 @@ def _read_loss(config: ConfigKeys, method: str) -> None:
 
 
 def _settle_trained(config: ConfigKeys, draft: Draft, model: Model) -> None:
-    """TRL freezes no tower, and leaves an image's size to the model's processor."""
+    """TRL freezes no tower, and leaves an image's size to the processor. Qwen's scripts don't."""
     whole = trains_weights(draft)
     if not whole:
         adapters.settle_layers(config, draft, model, MODULES, PARAMETERS)
@@ -197,7 +233,12 @@ def _settle_trained(config: ConfigKeys, draft: Draft, model: Model) -> None:
     named = (*_NAMES, "dataset_name", "launcher.command")
     sign = next((key for key in named if images.is_named_for_vision(config, key)), None)
     trained = whole or adapters.adapts_tower(config, draft, model, MODULES)
-    images.settle_images(config, draft, model, sign=sign, trained=trained)
+    pixels = config.number(*_PIXELS)
+    limit = (config.key(*_PIXELS) or "", pixels) if pixels else None
+    tuned, frozen = config.flag("tune_mm_vision"), config.flag("freeze_vision_tower")
+    trained = trained and not frozen if tuned is None else tuned
+    sign = sign or config.key(*_PIXELS, "tune_mm_vision", "freeze_vision_tower", "image_folder")
+    images.settle_images(config, draft, model, sign=sign, trained=trained, limit=limit)
 
 
 def _finish(config: ConfigKeys, draft: Draft) -> None:

@@ -13,12 +13,13 @@ from perfmodel.spec.job import Job
 
 LOAD = "training.load_dtype"
 SCRIPT_LENGTHS = ("block_size", "model_max_length", "max_source_length", "seq_length")
-LENGTHS = ("max_length", "max_seq_length", *SCRIPT_LENGTHS)
+LENGTHS = ("max_length", "max_seq_length", "max_seq_len", *SCRIPT_LENGTHS)
 ATTENTION = ("attn_implementation", "model_init_kwargs.attn_implementation")
 MODULES, PARAMETERS = "lora_target_modules", "lora_target_parameters"
 # The switch for adapters in TRL, and in the scripts of peft, Qwen and LLaVA.
 ADAPTED = ("use_peft", "use_peft_lora", "use_lora", "lora_enable")
 _PROMPT = "max_prompt_length"
+NESTED = {"use_peft": "use_bnb_nested_quant", "use_peft_lora": "use_nested_quant"}
 _LIMITS = (PROMPT, COMPLETION)
 _STORAGE = {"use_peft": "bnb_4bit_quant_storage", "use_peft_lora": "bnb_4bit_quant_storage_dtype"}
 REMEMBERED = " ".join((*ADAPTED, _PROMPT))
@@ -66,6 +67,8 @@ def _method_keys(job: Job, draft: Draft) -> Keys:
         "lora_enable": {"bits": {"nf4": 4, "int8": 8}.get(kind or "", 16)},
     }
     keys = {switch: training.method != "full", **quantization[switch]}
+    if kind == "nf4" and switch in NESTED:
+        keys[NESTED[switch]] = training.double_quantization
     sharded = job.parallel.engine.startswith("fsdp") or trainer.is_zero3(job)
     if kind == "nf4" and sharded and switch in _STORAGE:  # as floats, like the other weights
         half = "float16" if "fp16" in training.precision else "bfloat16"

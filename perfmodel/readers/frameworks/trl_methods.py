@@ -28,12 +28,12 @@ _PAIRED = "beta max_prompt_length precompute_ref_log_probs rpo_alpha simpo_gamma
 _SUPERVISED = ("packing", "dataset_text_field", "max_seq_length")
 _DPO_LOSSES = ("sigmoid", "hinge", "ipo", "apo_zero", "apo_down", "robust")
 _GRPO_LOSSES = ("grpo", "dr_grpo", "dapo", "bnpo", "cispo", "sapo")
-_DROPPED = ("torch_dtype", "max_seq_length", "max_prompt_length", "use_liger_loss", "vllm_device")
+_DROPPED = ("torch_dtype", "max_seq_length", "max_seq_len", "max_prompt_length", "use_liger_loss")
 
 
 def is_older(config: ConfigKeys) -> bool:
     """Whether it has keys that TRL 1.0 had dropped."""
-    return not config.values.keys().isdisjoint(_DROPPED)
+    return not config.values.keys().isdisjoint((*_DROPPED, "vllm_device"))
 
 
 def _named(config: ConfigKeys) -> str | None:
@@ -57,8 +57,8 @@ def online_mark(config: ConfigKeys) -> str | None:
 
 def read_method(config: ConfigKeys, trl: bool) -> str:
     for keys, method in _NOT_MODELLED.items():
-        for key in filter(config.on, keys.split()):
-            trainer.refuse_generation(config, key, method)
+        for sign in filter(config.on, keys.split()):
+            trainer.refuse_generation(config, sign, method)
     named, key = _named(config), online_mark(config)
     if named and named.startswith("online"):
         trainer.refuse_generation(config, key or "output_dir", "online DPO")
@@ -128,6 +128,12 @@ def _read_offline(config: ConfigKeys, trl: bool, named: str | None) -> str:
     if "training.objective" not in config.given:
         config.draft.assumptions.append(
             f"the config is taken as {method.upper()}, because {reason}"
+        )
+    if marks and method == named and method in ("orpo", "cpo", "simpo") and not precomputed:
+        config.ask(
+            f"Only its names say that this config is for {method.upper()}, and so has no reference "
+            "model. A script that builds on DPOTrainer holds one all the same.",
+            {"training.reference_free": False},
         )
     if not marks:
         question = f"Only its names say that this config is for {method.upper()}."
