@@ -22,6 +22,8 @@ MODULES = {
     "llama-factory-v1": "llama_factory_v1",
     "trl": "trl",
     "trainer": "training_arguments",  # a TRL config becomes this once it shows none of TRL's keys
+    "python": "python_arguments",
+    "unsloth": "unsloth",
     "torchtune": "torchtune",
     "torchtitan": "torchtitan",
     "nanotron": "nanotron",

@@ -15,7 +15,7 @@ from perfmodel.readers.framework_files import MODULES, format_named
 from perfmodel.readers.read import read
 from perfmodel.readers.scripts import flag_edits
 from perfmodel.readers.scripts.launch_script import script_sources
-from perfmodel.readers.source import Source, find_named, load
+from perfmodel.readers.source import Source, find_named, load, python_at
 from perfmodel.spec.errors import InvalidJob
 from perfmodel.spec.files import read_text
 
@@ -33,6 +33,11 @@ class OwnFiles:
         self.given = [parts[-1] for parts in loaded]
         self.config = next(source for source in self.sources if source.name == self.draft.name)
         self.main = next(parts[-1] for parts in loaded if self.config in parts)
+        if python_at(self.main.name):
+            raise InvalidJob(
+                f"{self.main.name}: perfmodel never rewrites Python. `perfmodel plan` names the "
+                "arguments to change, and `perfmodel run -- python SCRIPT` measures it as it is."
+            )
         self._texts = {path_of(source): read_text(path_of(source)) for source in self._all()}
 
     def values(self) -> Keys:

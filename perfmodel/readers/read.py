@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from perfmodel.readers.formats import COMMAND_LINE, FRAGMENT, JOB, LAUNCHERS, MODEL_CONFIG, TITLES
 from perfmodel.readers.merge import merge
 from perfmodel.readers.model_choice import settle_model, shape_draft
-from perfmodel.readers.source import Source, load, log_at, script_at
+from perfmodel.readers.source import Source, load, log_at, python_at, script_at
 from perfmodel.spec.draft import Draft, Origin
 from perfmodel.spec.errors import InvalidJob, shown
 from perfmodel.spec.fields import FIELDS, SECTIONS, flatten
@@ -40,6 +40,10 @@ def load_all(source: str | os.PathLike[str] | Mapping[str, Any] | Source) -> lis
     """
     if isinstance(source, Source):
         return [source]
+    if isinstance(source, str | os.PathLike) and (path := python_at(source)):
+        from perfmodel.readers.scripts.python_script import python_source
+
+        return [python_source(path.absolute(), os.fspath(source))]
     if isinstance(source, str | os.PathLike) and (path := log_at(source)):
         from perfmodel.readers.printed import log_text, printed_sources
 

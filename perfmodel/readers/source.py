@@ -14,6 +14,7 @@ from perfmodel.spec.files import load_document, read_text
 
 _SCRIPT_SUFFIXES = frozenset({".sh", ".bash", ".zsh", ".slurm", ".sbatch", ".sub", ".args"})
 _DOCUMENT_SUFFIXES = frozenset({".yaml", ".yml", ".json", ".toml"})
+_PYTHON_SUFFIXES = frozenset({".py", ".ipynb"})
 _REPOSITORY_DEPTH = 6  # folders above a config in which its repository's root is sought
 
 
@@ -41,11 +42,6 @@ def load(source: str | os.PathLike[str] | Mapping[str, Any]) -> Source:
     name, path = os.fspath(source), _expanded(source)
     if _is_file(path / "config.json"):
         path = path / "config.json"
-    if path.suffix.lower() == ".py":
-        raise InvalidJob(
-            f"{name}: a Python config is never run, so it cannot be read. Write its settings as "
-            "a job file, or call perfmodel.check from the script."
-        )
     return _recognised(name, load_document(path), path.absolute())
 
 
@@ -75,10 +71,16 @@ def script_at(name: str | os.PathLike[str]) -> Path | None:
     """The file of this name, if it is a launch script."""
     path = _expanded(name)
     suffix = path.suffix.lower()
-    if suffix in _DOCUMENT_SUFFIXES or not _is_file(path):
+    if suffix in _DOCUMENT_SUFFIXES | _PYTHON_SUFFIXES or not _is_file(path):
         return None
     is_script = suffix in _SCRIPT_SUFFIXES or re.match(r"\s*(#!|--[a-z])", read_text(path))
     return path if is_script else None
+
+
+def python_at(name: str | os.PathLike[str]) -> Path | None:
+    """The file of this name, if it is a Python script or a notebook."""
+    path = _expanded(name)
+    return path if path.suffix.lower() in _PYTHON_SUFFIXES else None
 
 
 def log_at(name: str | os.PathLike[str]) -> Path | None:
