@@ -85,7 +85,7 @@ def test_a_config_json_after_a_config_replaces_its_model(saved, understood):
         ({"tensor_parallel_size": 5}, r"config\.yaml: tensor_parallel_size .* heads don't divide"),
         ({"base_model": "gpt22"}, r"config\.yaml: base_model: .*gpt2"),
         ({"load_in_4bit": True}, r"config\.yaml: load_in_4bit .* Add adapter"),
-        ({"rl": "grpo"}, r"config\.yaml: rl: .*generation is not modelled"),
+        ({"rl": "ebft"}, r"config\.yaml: rl: .*generation is not modelled"),
     ],
 )
 def test_an_error_names_the_users_own_file_and_key(saved, change, message):

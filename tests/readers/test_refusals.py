@@ -90,7 +90,7 @@ def space_of(saved):
         (TRL, {"simpo_gamma": 0.5}, 1, ACTIVATIONS),
         (tune(), tune("llama4.llama4_maverick_17b_128e"), 8, LORA),
         (tune(), tune("qwen2_5.qwen2_5_7b_base"), 8, TP),
-        (tune(), {"loss": {"_component_": "torchtune.rlhf.loss.DPOLoss"}}, 8, CP),
+        (tune(context_parallel_dim=1), {"loss": {"_component_": "rlhf.loss.DPOLoss"}}, 8, CP),
         (tune(), {"enable_fp8_training": True}, 8, LORA),
         (MEGATRON, {"max_position_embeddings": 512}, 8, {LENGTH: 1024}),
         (MEGATRON, {"use_precision_aware_optimizer": True}, 8, ZERO[0]),

@@ -1,12 +1,22 @@
 """axolotl's YAML."""
 
 from perfmodel.readers.config_keys import ConfigKeys, Format, Unmodelled
-from perfmodel.readers.frameworks import accelerate, axolotl_keys, choices, fsdp, trainer
+from perfmodel.readers.frameworks import (
+    accelerate,
+    axolotl_grpo,
+    axolotl_keys,
+    choices,
+    fsdp,
+    liger,
+    trainer,
+)
 from perfmodel.readers.frameworks.axolotl_trained import read_adapters, settle_trained
+from perfmodel.readers.frameworks.grpo_config import settle_grpo
 from perfmodel.readers.merge import ACCUM, GPUS, LOSS, MICRO, PRECISION, RECOMPUTE, whole_number
 from perfmodel.readers.model_choice import model_of
 from perfmodel.spec.draft import Draft
 from perfmodel.spec.gpu import Gpu
+from perfmodel.spec.model import Model
 from perfmodel.spec.spellings import items_in
 
 _OLD_ATTENTION = {
@@ -24,7 +34,10 @@ _UNMODELLED: Unmodelled = {
         "peft_use_dora": "DoRA's extra work and memory",
         "qat": "fake quantization adds work and memory",
         "selective_checkpointing": "some activations are kept through recomputation",
-        "generate_samples do_causal_lm_eval": "text is generated during training",
+        "generate_samples do_causal_lm_eval dpo_generate_during_eval": "text is generated",
+        "use_eaft": "this loss keeps more copies of the logits",
+        "rl_adapter_ref_model": "a copy of the model is held as the reference",
+        "bnb_config_kwargs.llm_int8_skip_modules": "these modules stay in 16 bits",
     },
     "less": {
         "tiled_mlp": "tiling the MLP saves activation memory",
@@ -35,48 +48,76 @@ _UNMODELLED: Unmodelled = {
         "gpu_memory_limit max_memory": "layers are spread over devices by size",
         "use_scattermoe use_sonicmoe fused_attn_kernel": "custom kernels",
         "device_map": "layers may be spread over the GPUs",
+        "flash_attn_cross_entropy": "older releases fuse Llama's loss",
+        "dpo_use_logits_to_keep": "older releases make no logits for the prompt",
+    },
+    "none": {
+        "batch_flattening dpo_padding_free": "no time is spent on padding",
     },
     None: {
         "flex_attention sage_attention s2_attention": "this attention kernel is taken as sdpa",
         "deepcompile": "DeepSpeed's compiler",
     },
 }
-_HARMLESS = r"""strict model_type tokenizer_\w+ base_model_config cls_model_config is_\w+_model
-(test_|pretraining_)?datasets? special_tokens tokens eot_tokens added_tokens_overrides num_epochs
-default_system_message train_on_inputs shuffle_\w+ sample_packing_\w+ eval_sample_packing
-evals_per_epoch saves_per_epoch eval_(strategy|table_size|max_new_tokens) early_stopping_patience
-loss_watchdog_\w+ cosine_\w+ lr_\w+ embedding_lr\w* mlflow_\w+ comet_\w+ use_(tensorboard|wandb)
-use_(mlflow|comet|swanlab|ray|otel_metrics) otel_\w+ ray_\w+ resources_per_worker hf_\w+
-lora_(model_dir|fan_in_fan_out|on_cpu) peft_use_rslora peft_init_lora_weights peft\.loftq_config
-auto_resume_from_checkpoints resize_token_embeddings_to_32x min_sample_len max_prompt_len
-excess_length_strategy pad_to_multiple_of skip_prepare_dataset flex_attn_compile_kwargs
-experimental_skip_move_to_device fp8_enable_fsdp_float8_all_gather model_config\.output_router\w+
-rl_beta \w+_alpha kto_\w+ dpo_\w+ simpo_gamma gc_\w+ bnb_config_kwargs embeddings_skip_upcast
-qlora_sharded_model_loading fsdp_final_state_dict_type heads_k_stride ring_attn_func tiled_mlp_\w+
-chunked_cross_entropy_num_chunks liger_\w+ model_quantization_config_kwargs streaming_\w+
-pretrain_multipack_\w+ num_labels center_rewards_coefficient fix_untrained_tokens profiler_\w+
-flash_attn_(rms_norm|fuse_qkv|fuse_mlp|cross_entropy) batch_flattening reinit_weights
-eval_causal_lm_metrics curriculum_sampling eta_min gptq_\w+ jagged_\w+ relora\w* dion_\w+
-qgalore_\w+ use_eaft eaft_k quantization base_model_ignore_patterns eval_table_\w+
+_HARMLESS = r"""strict model_type type_of_model revision_of_model (base|cls)_model_config
+processor_config is_(falcon|llama|mistral|qwen)_derived_model (test_|pretraining_)?datasets?
+special_tokens tokens eot_tokens added_tokens_overrides num_epochs default_system_message
+train_on_inputs role_boundaries shuffle_(before_merging|merged)_datasets
+sample_packing_(sequentially|mp_start_method|eff_est) sample_packing_(group|bin)_size
+eval_sample_packing (evals|saves)_per_epoch
+eval_(strategy|table_size|max_new_tokens|causal_lm_metrics) early_stopping_patience
+loss_watchdog_(threshold|patience) cosine_(min|constant)_lr_ratio
+lr_(quadratic_warmup|div_factor|groups) embedding_lr(_scale)? (hf_)?mlflow_\w+ comet_\w+ otel_\w+
+gradio_\w+ hf_use_auth_token use_(tensorboard|wandb|mlflow|comet|swanlab|trackio|otel_metrics)
+ray_(run_name|num_workers) resources_per_worker lora_(model_dir|fan_in_fan_out|on_cpu)
+peft_(use_rslora|init_lora_weights) peft\.loftq_config auto_resume_from_checkpoints
+dynamic_checkpoint resize_token_embeddings_to_32x mean_resizing_embeddings min_sample_len
+max_prompt_len excess_length_strategy pad_to_multiple_of skip_prepare_dataset
+num_dataset_shards_to_save flex_attn_compile_kwargs experimental_skip_move_to_device
+fp8_enable_fsdp_float8_all_gather model_config\.output_router_logits rl_beta
+(orpo|cpo|rpo|eaft|noisy_embedding)_alpha kto_(un)?desirable_weight
+dpo_(beta|use_weighting|label_smoothing|norm_loss|loss_type|loss_weights) simpo_gamma
+gc_(collect_)?steps bnb_config_kwargs\.bnb_4bit_(quant_type|quant_storage|compute_dtype)
+embeddings_skip_upcast qlora_sharded_model_loading fsdp_final_state_dict_type heads_k_stride
+ring_attn_func tiled_mlp_(num_shards|use_original_mlp) chunked_cross_entropy_num_chunks
+liger_(rope|layer_norm|rms_norm_gated|use_token_scaling) model_quantization_config_kwargs
+(streaming|pretrain)_multipack_buffer_size pretrain_multipack_attn num_labels
+center_rewards_coefficient fix_untrained_tokens profiler_steps(_start)?
+flash_attn_(rms_norm|fuse_qkv|fuse_mlp) reinit_weights curriculum_sampling
+jagged_restart_(warmup_|anneal_)?steps relora(_prune_ratio|_prune_method|_cpu_offload)?
+relora_(warmup_|anneal_)?steps dion_(lr|momentum) eaft_k quantization base_model_ignore_patterns
 image_resize_algorithm lisa_(step_interval|layers_attribute) spectrum_model_name
 llama4_linearized_experts"""
 
 
 def _read(config: ConfigKeys) -> None:
     method = config.word("rl")
-    if method and method not in ("dpo", "ipo", "orpo", "simpo", "kto", "false"):
-        trainer.refuse_generation(config, "rl", "GRPO or another online method")
+    if method and method not in (
+        "dpo",
+        "ipo",
+        "orpo",
+        "simpo",
+        "kto",
+        "false",
+        *axolotl_grpo.METHODS,
+    ):
+        trainer.refuse_generation(config, "rl", "an online method other than GRPO")
     name = config.take("model.name", "base_model")
-    config.take("training.seq_len", "sequence_len", default=512)
-    if not any([config.flag("sample_packing"), config.flag("pad_to_sequence_len")]):
-        trainer.note_unpacked(config, "sequence_len")
+    if method in axolotl_grpo.METHODS:
+        axolotl_grpo.read(config)
+    else:
+        config.take("training.seq_len", "sequence_len", default=512)
+        if not any([config.flag("sample_packing"), config.flag("pad_to_sequence_len")]):
+            trainer.note_unpacked(config, "sequence_len")
+        _read_objective(config, method)
     _read_batch(config)
-    _read_objective(config, method)
     _read_precision(config)
     _read_recomputation(config)
     _read_kernels(config)
     read_adapters(config, name)
     trainer.read_optim(config, "optimizer")
+    if config.on("torch_empty_cache_steps"):
+        config.put("training.empties_cache", True, "torch_empty_cache_steps")
     trainer.read_engine(config, fsdp_version=1)
     _read_mesh(config)
     config.unmodelled_by_effect(_UNMODELLED)
@@ -139,13 +180,17 @@ def _read_precision(config: ConfigKeys) -> None:
 
 def _read_recomputation(config: ConfigKeys) -> None:
     key = "gradient_checkpointing"
-    if config.word(key) in ("offload", "offload_disk", "unsloth"):
+    if config.word(key) in (*axolotl_keys.OLD_OFFLOADING, "unsloth"):
         config.put(RECOMPUTE, "full", key)
         config.offload(key, "activations")
     else:
         config.switch(RECOMPUTE, "full", "none", key)
     if config.on("activation_offloading"):
         config.offload("activation_offloading", "activations")
+    # core/builders/base.py: beside adapters, all activations go to the host and none is recomputed.
+    mode = key if config.word(key) in axolotl_keys.OLD_OFFLOADING else "activation_offloading"
+    if config.on("adapter") and config.on(mode) and config.word(mode) != "hidden_states":
+        config.put(RECOMPUTE, "none", mode)
     for name in (key, "activation_offloading"):
         if "disk" in config.word(name):
             config.unmodelled(
@@ -168,6 +213,7 @@ def _read_kernels(config: ConfigKeys) -> None:
     for plugin in plugins:
         if not plugin.startswith(_KNOWN_PLUGINS):
             config.draft.unmodelled.append(f"plugins: {plugin[:60]!r} (what this plugin does)")
+    config.skip("liger_rms_norm", "liger_glu_activation", "liger_swiglu", "liger_cross_entropy")
     if "ligerplugin" in plugins:
         if config.flag("liger_rms_norm") and config.flag("liger_glu_activation", "liger_swiglu"):
             config.put("training.fused_kernels", True, "liger_rms_norm")
@@ -182,11 +228,28 @@ def _read_kernels(config: ConfigKeys) -> None:
     if config.flag("cut_cross_entropy") is not False and "cutcrossentropyplugin" in plugins:
         config.put(LOSS, "chunked", "plugins")
     if config.on("rl"):  # these trainers ask the model for its logits
-        key = "dpo_use_liger_kernel"
+        generates = config.word("rl") in axolotl_grpo.METHODS
+        key = axolotl_grpo.LIGER_LOSS if generates else "dpo_use_liger_kernel"
         config.put(LOSS, "chunked" if config.flag(key) else "standard", key)
 
 
+def _settle_liger(config: ConfigKeys, draft: Draft, model: Model) -> None:
+    """integrations/liger/plugin.py. To a model that Liger doesn't list, it tries a generic loss."""
+    kind, key = liger.kind_of(model), "liger_fused_linear_cross_entropy"
+    if kind in axolotl_keys.LIGER_WITHOUT_LOSS:
+        liger.take_back(config, draft, key)
+    elif not liger.patches(model, axolotl_keys.LIGER_MODELS):
+        liger.take_back(config, draft, "liger_rms_norm", "liger_cross_entropy")
+        if model.vision:
+            liger.take_back(config, draft, key)
+        elif (origin := draft.origins.get(LOSS)) and origin.key == key:
+            text = f"Liger doesn't list {kind}, and axolotl's own patch for {key} is experimental."
+            config.ask(text, {LOSS: "standard"})
+
+
 def _read_mesh(config: ConfigKeys) -> None:
+    if config.flag("use_ray") and (workers := config.number("ray_num_workers")):
+        config.put(GPUS, workers, "ray_num_workers")
     ranks = config.take("parallel.tp", "tensor_parallel_size") or 1
     ranks *= config.take("parallel.cp", "context_parallel_size", "sequence_parallel_degree") or 1
     ranks *= config.take("parallel.ep", "expert_parallel_size") or 1  # an axis of its own here
@@ -209,9 +272,12 @@ def _finish(config: ConfigKeys, draft: Draft) -> None:
     fsdp.settle_replicas(draft, config.number("dp_replicate_size"))
     if config.real("val_set_size") or config.on("test_datasets"):
         fields.setdefault("training.eval_batch", whole_number(fields, MICRO) or 1)
+    if config.word("rl") in axolotl_grpo.METHODS:
+        settle_grpo(config, draft, axolotl_grpo.KEYS)
     gpu = choices.gpu_in(draft)
     if model := model_of(draft):
         settle_trained(config, draft, model)
+        _settle_liger(config, draft, model)
         # axolotl requires flash-linear-attention, except on Arm hosts. mamba_ssm is an extra.
         if model.mixer and model.mixer.kind == "gated-delta" and not _has_arm_host(gpu):
             fields.setdefault(choices.MIXER_KERNELS, True)

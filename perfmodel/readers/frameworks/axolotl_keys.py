@@ -4,11 +4,12 @@ import math
 from collections.abc import Iterator
 
 from perfmodel.readers.config_keys import Keys, Spelling, beside, is_on
-from perfmodel.readers.frameworks import adapters, images, liger, trainer
+from perfmodel.readers.frameworks import adapters, axolotl_grpo, images, liger, trainer
 from perfmodel.readers.frameworks.axolotl_trained import (
     LAYERS,
     MODULES,
     PARAMETERS,
+    PIXELS,
     QUANTISES_EXPERTS,
     UNFROZEN,
 )
@@ -20,6 +21,7 @@ from perfmodel.readers.frameworks.choices import (
     TARGETS,
 )
 from perfmodel.readers.frameworks.frozen import FROZEN
+from perfmodel.readers.frameworks.grpo_config import grpo_spellings
 from perfmodel.readers.merge import ACCUM, GPUS, LOSS, MICRO, RECOMPUTE
 from perfmodel.spec.draft import Draft
 from perfmodel.spec.gpus import gpu_of
@@ -32,10 +34,14 @@ sage_attention flex_attention"""
 _LORA_KERNELS = "lora_mlp_kernel lora_qkv_kernel lora_o_kernel lora_embedding_kernel"
 _FSDP_KEYS = "fsdp_version dp_shard_size dp_replicate_size"
 _LIGER_LOSS, _DROPOUT = "liger_fused_linear_cross_entropy", "training.lora_dropout"
+OLD_OFFLOADING = ("offload", "offload_disk")  # as values of gradient_checkpointing
+LIGER_MODELS = f"{liger.IN_LIGER} jamba granitemoe"
+LIGER_WITHOUT_LOSS = ("mistral3", "ministral3", "gemma4_unified", "cohere_compass", "muse_glimmer")
 REMEMBERED = f"""{_ATTENTION_FLAGS} {_LORA_KERNELS} {_FSDP_KEYS} batch_size sample_packing rl
 selective_checkpointing lora_alpha flash_attn_fuse_mlp model_quantization_config qat.weight_dtype
 liger_rms_norm fp32_norms fp8_enable_fsdp_float8_all_gather batch_flattening base_model
-gemma4_hybrid_attn_impl"""
+gemma4_hybrid_attn_impl gradient_checkpointing lora_model_dir use_eaft
+trl.generation_batch_size trl.num_generations"""
 
 
 def refusals(job: Job, draft: Draft) -> Iterator[str]:
@@ -51,6 +57,7 @@ def refusals(job: Job, draft: Draft) -> Iterator[str]:
     if draft.formats[:1] == ["axolotl"]:
         yield from _layout_refusals(job, draft)
         yield from _training_refusals(job, draft)
+        yield from axolotl_grpo.refusals(job, draft)
 
 
 def _layout_refusals(job: Job, draft: Draft) -> Iterator[str]:
@@ -85,15 +92,19 @@ def _training_refusals(job: Job, draft: Draft) -> Iterator[str]:
             yield "activation_offloading without gradient_checkpointing"
     elif "mpt" in name or ("nemotron-h" in name and not is_on(draft.written.get("sample_packing"))):
         yield "gradient_checkpointing of this model"
+    if training.lora_rank != draft.fields.get("training.lora_rank"):
+        yield from beside("another rank", draft, "lora_model_dir")
     if training.attention != "flash":
         yield from beside("another attention", draft, "gemma4_hybrid_attn_impl batch_flattening")
     if training.quantization in ("nf4", "int8"):
         yield from beside("bitsandbytes", draft, "model_quantization_config qat.weight_dtype")
     if _quantises_experts(job, draft) and gpu_of(job.hardware).vendor != "nvidia":
         yield "quantised experts without CUDA"
-    if training.loss == "chunked":
+    if training.loss == "chunked" and not job.generation:
         by_liger = _loss_keys(job, draft).get(_LIGER_LOSS)
-        if by_liger and not liger.patches(job.model):
+        yield from beside("a chunked loss", draft, "use_eaft")
+        skipped = liger.kind_of(job.model) in LIGER_WITHOUT_LOSS
+        if by_liger and (skipped or not liger.patches(job.model, LIGER_MODELS)):
             yield "Liger's loss for a model that it skips"
         if not by_liger and training.precision == "fp32":
             yield "cut cross-entropy in fp32"
@@ -163,14 +174,18 @@ def _frozen_keys(job: Job, _: Draft) -> Keys:
     return {UNFROZEN: names, LAYERS: None}
 
 
-def _image_keys(job: Job, _: Draft) -> Keys:
-    pixels = images.pixels_of(job)
+def _image_keys(job: Job, draft: Draft) -> Keys:
+    pixels, origin = images.pixels_of(job), draft.origins.get(images.TOKENS)
+    if pixels and origin and origin.key == PIXELS:
+        return {PIXELS: pixels}
     return {"image_size": math.isqrt(pixels)} if pixels else {}
 
 
 def _loss_keys(job: Job, draft: Draft) -> Keys:
     """axolotl takes one kind of loss at a time, so the file's own is turned off."""
     chunked, origin = job.training.loss == "chunked", draft.origins.get(LOSS)
+    if job.generation:
+        return {axolotl_grpo.LIGER_LOSS: chunked}
     plugins = draft.written.get("plugins", [])
     names = {plugin.rpartition(".")[2].lower() for plugin in plugins}
     keys: Keys = {}
@@ -181,6 +196,12 @@ def _loss_keys(job: Job, draft: Draft) -> Keys:
     if chunked and "cutcrossentropyplugin" not in names:
         return keys | {"plugins": [*plugins, _CUT_LOSS]}
     return keys | {"cut_cross_entropy": chunked}
+
+
+def _length_keys(job: Job, _: Draft) -> Keys:
+    if job.generation:
+        return {"trl.max_completion_length": job.generation.completion_len}
+    return {"sequence_len": job.training.seq_len}
 
 
 def _batch_keys(job: Job, draft: Draft) -> Keys:
@@ -204,18 +225,29 @@ def _attention_keys(job: Job, draft: Draft) -> Keys:
     return {"attn_implementation": name} | _without(draft, _ATTENTION_FLAGS)
 
 
+def _offloads_everything(job: Job) -> bool:
+    """Beside adapters, `activation_offloading: true` takes the place of recomputation."""
+    training = job.training
+    unsaved = training.method != "full" and training.recompute == "none"
+    return unsaved and "activations" in training.offload
+
+
 def _recompute_keys(job: Job, draft: Draft) -> Keys:
+    if _offloads_everything(job):  # axolotl asks for the switch all the same
+        return {"gradient_checkpointing": True}
     return trainer.checkpointing_keys(job, draft, "gradient_checkpointing")
 
 
 def _sharding_keys(job: Job, draft: Draft) -> Keys:
-    """Beside adapters, `activation_offloading: true` would take the place of recomputation."""
     keys = trainer.sharding_keys(job, draft)
     if "fsdp_config" in keys:
         keys = _without(draft, _FSDP_KEYS) | keys
     plain = job.training.method == "full" and not draft.written.get("selective_checkpointing")
-    mode = True if plain else "hidden_states"
-    return keys | {"activation_offloading": "activations" in job.training.offload and mode}
+    kind = True if plain or _offloads_everything(job) else "hidden_states"
+    mode = "activations" in job.training.offload and kind
+    if mode is not True and draft.written.get("gradient_checkpointing") in OLD_OFFLOADING:
+        keys |= _recompute_keys(job, draft)  # the old value would overrule the mode
+    return keys | {"activation_offloading": mode}
 
 
 def _mesh_keys(job: Job, draft: Draft) -> Keys:
@@ -232,7 +264,8 @@ SPELLINGS: dict[str, Spelling] = {
     **dict.fromkeys(("parallel.tp", "parallel.cp"), _mesh_keys),
     MICRO: _batch_keys,
     ACCUM: _accumulation_keys,
-    "training.seq_len": "sequence_len",
+    **grpo_spellings(axolotl_grpo.KEYS),
+    "training.seq_len": _length_keys,
     "training.eval_batch": "eval_batch_size",
     "training.compile": "torch_compile",
     "training.optimizer": lambda job, _: {"optimizer": trainer.optimizer_name(job)},

@@ -14,6 +14,7 @@ from perfmodel.spec.values import as_int
 MODULES, PARAMETERS = "lora_target_modules", "lora_target_parameters"
 UNFROZEN, LAYERS = "unfrozen_parameters", "peft_layers_to_transform"
 QUANTISES_EXPERTS = "quantize_moe_experts"
+PIXELS = "processor_kwargs.max_pixels"
 _WHOLE_MODEL = {"model", "language_model", "text_model", "transformer"}
 _ALL_LAYERS = {"layers", "h", "blocks"}
 
@@ -74,13 +75,16 @@ def settle_trained(config: ConfigKeys, draft: Draft, model: Model) -> None:
     if sign and model.vision is None:
         config.unmodelled(sign, "images and audio add activations", memory="more")
     sides = _numbers(config, "image_size") * 2
+    limits = [("image_size", math.prod(sides[:2]))] if sides else []
+    limits += [(PIXELS, pixels) for pixels in _numbers(config, PIXELS)]
+    config.skip("processor_kwargs.min_pixels")
     images.settle_images(
         config,
         draft,
         model,
         sign=sign,
         trained=tower and not config.flag("freeze_mm_modules"),
-        limit=("image_size", math.prod(sides[:2])) if sides else None,
+        limit=min(limits, key=lambda limit: limit[1], default=None),
     )
 
 

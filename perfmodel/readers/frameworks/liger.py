@@ -1,5 +1,7 @@
 """The models that Liger's kernels patch. Any other is left as it is, without an error."""
 
+from perfmodel.readers.config_keys import ConfigKeys
+from perfmodel.spec.draft import Draft
 from perfmodel.spec.model import Model
 
 # By model_type: MODEL_TYPE_TO_APPLY_LIGER_FN of Liger 0.8.7, and LLaMA-Factory's liger_kernel.py.
@@ -12,7 +14,21 @@ qwen3_vl qwen3_vl_moe smollm3 smolvlm"""
 _WITH_A_TOWER = {"qwen3": "qwen3_vl", "qwen3_moe": "qwen3_vl_moe", "mistral": "mistral3"}
 
 
-def patches(model: Model, listed: str = IN_LIGER) -> bool:
+def kind_of(model: Model) -> str:
     """A model that is given by its shape alone is taken to be listed."""
     kind = (model.architecture or "llama").partition("_text")[0]
-    return (_WITH_A_TOWER.get(kind, kind) if model.vision else kind) in listed.split()
+    return _WITH_A_TOWER.get(kind, kind) if model.vision else kind
+
+
+def patches(model: Model, listed: str = IN_LIGER) -> bool:
+    return kind_of(model) in listed.split()
+
+
+def take_back(config: ConfigKeys, draft: Draft, *keys: str) -> None:
+    """Undo what these keys asked of Liger, for a model that is skipped."""
+    plain = {"training.loss": "standard", "training.fused_kernels": False}
+    asked = {name: at.key for name, at in draft.origins.items() if name in plain and at.key in keys}
+    for name in asked:
+        draft.fields[name] = plain[name]
+    for key in dict.fromkeys(asked.values()):
+        draft.warnings.append(f"{key} has no effect: {config.title} skips it for this model.")

@@ -43,9 +43,11 @@ _SHAPE = {
     "qk_norm": ("norm_qk", None),
 }
 _HARMLESS = r"""out_dir initial_checkpoint_dir resume data eval log tokenizer_dir logger_name seed
-access_token lora_alpha optimizer\.init_args train\.(\w+_interval|lr_\w+|epochs|min_lr)
+access_token lora_alpha optimizer\.init_args\.(lr|weight_decay|betas|eps)
+train\.((save|log)_interval|epochs|min_lr) train\.lr_warmup_(steps|fraction)
 train\.max_(tokens|steps|time|norm) model_config\.(name|hf_config|scale_embeddings|norm_eps)
-model_config\.(rotary_percentage|rope_\w+|parallel_residual|gelu_approximate|lm_head_bias)"""
+model_config\.(rotary_percentage|parallel_residual|gelu_approximate|lm_head_bias)
+model_config\.rope_(base|condense_ratio|adjustments|indices|local_base_freq)"""
 
 
 def _pretrains(config: ConfigKeys) -> bool:
@@ -75,6 +77,8 @@ def _read(config: ConfigKeys) -> None:
         config.assume("training.compile", True)
     else:
         config.assume("training.optimizer_impl", "foreach")
+        if config.flag(key := "optimizer.init_args.fused"):
+            config.put("training.optimizer_impl", "fused", key)
         _read_adapters(config)
     nodes = config.take(NODES, "num_nodes") or 1
     nodes = whole_number(config.given, NODES) or nodes
@@ -124,6 +128,8 @@ def _read_adapters(config: ConfigKeys) -> None:
         config.unmodelled("out_dir", "LLaMA-Adapter is taken as LoRA")
     quantization = ("int8" if "int8" in quantize else "nf4") if quantize else None
     choices.put_adapters(config, quantization, "lora_r", "quantize")
+    if quantize:  # utils.py: instantiate_bnb_optimizer
+        config.put(choices.OPTIMIZER, "paged-adamw", "quantize")
     config.take("training.lora_rank", "lora_r", default=8)
     config.take("training.lora_dropout", "lora_dropout", default=0.05)
     roles = [
@@ -174,6 +180,10 @@ def _refusals(job: Job, draft: Draft) -> Iterator[str]:
         yield "quantize on several GPUs"
     if training.method == "qlora" and training.precision.endswith("-amp"):
         yield "quantize with mixed precision"
+    if training.method == "qlora" and "adamw" not in str(
+        draft.fields.get(choices.OPTIMIZER, "adamw")
+    ):
+        yield "quantize with another optimizer than AdamW"
 
 
 def _companions(job: Job, change: Keys) -> Keys:

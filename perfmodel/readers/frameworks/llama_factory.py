@@ -3,9 +3,10 @@
 from msgspec.structs import replace
 
 from perfmodel.readers.config_keys import ConfigKeys, Format, Keys, Unmodelled
-from perfmodel.readers.frameworks import accelerate, choices, megatron, trainer
+from perfmodel.readers.frameworks import accelerate, choices, liger, megatron, trainer
 from perfmodel.readers.frameworks.choices import FEWER_TRAINED, LESS_STATE, METHOD
 from perfmodel.readers.frameworks.llama_factory_keys import (
+    OWN_LOSSES,
     REMEMBERED,
     SPELLINGS,
     UNSLOTH_SPELLINGS,
@@ -15,7 +16,7 @@ from perfmodel.readers.frameworks.llama_factory_keys import (
 from perfmodel.readers.frameworks.llama_factory_trained import read_adapters, settle_trained
 from perfmodel.readers.frameworks.megatron_keys import LAYOUT_SPELLINGS
 from perfmodel.readers.frameworks.megatron_layout import read_layout, settle_layout
-from perfmodel.readers.merge import ACCUM, MICRO, PRECISION, RECOMPUTE
+from perfmodel.readers.merge import ACCUM, GPUS, LOSS, MICRO, PRECISION, RECOMPUTE
 from perfmodel.readers.model_choice import model_of
 from perfmodel.spec.draft import Draft
 
@@ -34,6 +35,7 @@ _UNMODELLED: Unmodelled = {
         "use_dora": "DoRA's extra work and memory",
         "ref_model use_asft_loss": "a further model is held and run",
         "upcast_lmhead_output compute_accuracy": "more copies of the logits",
+        OWN_LOSSES: "this loss keeps more copies of the logits",
     },
     "less": {
         "use_v1_kernels": "custom kernels",
@@ -42,18 +44,22 @@ _UNMODELLED: Unmodelled = {
     },
     None: {
         "use_hyper_parallel": "this parallel backend",
+        "upcast_layernorm": "the norms run in fp32",
     },
 }
+# The settings of a method that is named as a whole where it is on, and that nothing else reads.
+_SETTINGS = r"(galore|apollo|badam|oft|kt|ref_model|hyper_parallel)_\w+"
 _HARMLESS = r"""template eval_dataset media_dir train_on_prompt mask_history buffer_size
 mix_strategy interleave_probs ignore_pad_token_for_loss eval_on_each_dataset tool_format
 default_system (enable|preserve)_thinking tokenized_path data_shared_file_system plot_loss
 disable_shuffling early_stopping_steps use_swanlab adapter_name_or_path adapter_folder
-create_new_adapter use_fast_tokenizer \w+_special_tokens\w* rope_scaling
-moe_aux_loss_coef use_reentrant_gc upcast_layernorm train_from_scratch print_param_status
-quantization_type double_quantization pissa_\w+ pref_\w+ dpo_\w+ kto_\w+ simpo_gamma ld_alpha
-galore_\w+ apollo_\w+ badam_\w+ freeze_\w+ oft_\w+ module_dropout ray_\w+ resources_per_worker
-placement_strategy kt_\w+ use_(dft|eaft)_loss \w+_alpha fp8_\w+ profiler_\w+
-video_(min_pixels|fps|maxlen) ref_model_\w+ mixed_precision export_hf_on_finish"""
+create_new_adapter use_fast_tokenizer (split|init|skip)_special_tokens rope_scaling
+moe_aux_loss_coef use_reentrant_gc train_from_scratch print_param_status quantization_type
+double_quantization pissa_(init|iter|convert) pref_(beta|ftx|bco_weight|loss) dpo_label_smoothing
+kto_(chosen|rejected)_weight simpo_gamma (ld|asft|eaft)_alpha
+freeze_(trainable_layers|trainable_modules|extra_modules|vision_tower|multi_modal_projector)
+module_dropout ray_(run_name|storage_path|init_kwargs) resources_per_worker placement_strategy
+master_(addr|port) fp8_(backend|enable_fsdp_float8_all_gather) profiler_\w+ export_hf_on_finish"""
 
 
 def _read(config: ConfigKeys) -> None:
@@ -78,6 +84,8 @@ def _read(config: ConfigKeys) -> None:
         read_layout(config)
         choices.read_attention(config, "flash_attn")
         config.pass_over(megatron.FORMAT.harmless)
+        if "fp8" in config.word("mixed_precision"):
+            config.put(PRECISION, "fp8", "mixed_precision")
     elif config.flag("use_unsloth"):
         _read_unsloth(config, stage)
     else:
@@ -89,8 +97,9 @@ def _read(config: ConfigKeys) -> None:
         config.put(choices.OPTIMIZER, "muon", "use_muon")
     if config.flag("enable_liger_kernel"):
         trainer.put_liger(config, "enable_liger_kernel")
-        if stage not in ("pt", "sft"):  # the other stages need the logits
-            config.put("training.loss", "standard", "enable_liger_kernel")
+        if stage not in ("pt", "sft") or any(map(config.on, OWN_LOSSES.split())):
+            config.put(LOSS, "standard", "enable_liger_kernel")  # these need the logits
+    config.take(GPUS, "ray_num_workers")
     if config.flag("use_unsloth_gc"):
         config.offload("use_unsloth_gc", "activations")
     for key in filter(config.on, _SMALLER_OPTIMIZERS.split()):
@@ -99,6 +108,7 @@ def _read(config: ConfigKeys) -> None:
         config.unmodelled(key, "this optimizer holds less state than AdamW", least)
     config.unmodelled_if_on({"use_kt": "the experts run on the CPU"}, _ALL_ON_THE_HOST)
     config.unmodelled_by_effect(_UNMODELLED)
+    config.pass_over(_SETTINGS)
     config.draft.unchecked.append(trainer.UNCHECKED)
 
 
@@ -107,7 +117,7 @@ def _read_unsloth(config: ConfigKeys, stage: str) -> None:
     config.put("framework", "unsloth", "use_unsloth")
     config.skip("flash_attn", "gradient_checkpointing", "disable_gradient_checkpointing")
     if stage not in ("pt", "sft"):
-        config.put("training.loss", "standard", "stage")
+        config.put(LOSS, "standard", "stage")
 
 
 def _read_objective(config: ConfigKeys, stage: str) -> None:
@@ -146,6 +156,8 @@ def _finish(config: ConfigKeys, draft: Draft) -> None:
     config.remember(draft, REMEMBERED)
     if model := model_of(draft):
         settle_trained(config, draft, model)
+        if not liger.patches(model, liger.IN_LLAMA_FACTORY):
+            liger.take_back(config, draft, "enable_liger_kernel")
         # Its patch for Qwen3.5 under FlashAttention refuses to run without fla.
         if "qwen3_5" in str(model.architecture) and config.word("flash_attn") == "fa2":
             config.settle(draft, choices.MIXER_KERNELS, True, "flash_attn")

@@ -13,7 +13,9 @@ from perfmodel.spec.job import Job
 _OWN_OPTIMIZERS = "use_galore use_apollo use_badam"
 _NOT_QUANTISED = "pissa_init resize_vocab create_new_adapter fp8"
 _NOT_ZERO3 = "pissa_init pure_bf16 predict_with_generate use_kt"
-REMEMBERED = f"model_name_or_path use_adam_mini {_OWN_OPTIMIZERS} {_NOT_QUANTISED} {_NOT_ZERO3}"
+OWN_LOSSES = "use_dft_loss use_eaft_loss"
+REMEMBERED = f"""model_name_or_path adapter_name_or_path use_adam_mini {_OWN_OPTIMIZERS}
+{_NOT_QUANTISED} {_NOT_ZERO3} {OWN_LOSSES} use_asft_loss"""
 
 
 def refusals(job: Job, draft: Draft) -> Iterator[str]:
@@ -29,6 +31,9 @@ def refusals(job: Job, draft: Draft) -> Iterator[str]:
         yield from beside("another optimizer", draft, f"{_OWN_OPTIMIZERS} use_adam_mini")
     if training.quantization:
         yield from beside("quantization", draft, _NOT_QUANTISED)
+    resumed = not draft.written.get("create_new_adapter")
+    if resumed and training.lora_rank != draft.fields.get("training.lora_rank"):
+        yield from beside("another rank", draft, "adapter_name_or_path")
     if job.framework == "unsloth":
         return
     yield from trainer.refusals(job)
@@ -36,6 +41,8 @@ def refusals(job: Job, draft: Draft) -> Iterator[str]:
         yield "quantization of weights that are unpacked on loading"
     if training.loss == "chunked" and not liger.patches(job.model, liger.IN_LLAMA_FACTORY):
         yield "Liger for a model that it skips"
+    if training.loss == "chunked":
+        yield from beside("a chunked loss", draft, f"{OWN_LOSSES} use_asft_loss")
     if "activations" in training.offload and training.recompute == "none":
         yield "use_unsloth_gc without checkpointing"
     if job.parallel.engine == "deepspeed":

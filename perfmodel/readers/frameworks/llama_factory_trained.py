@@ -131,9 +131,14 @@ def _settle_images(config: ConfigKeys, draft: Draft, model: Model) -> None:
     named = ("dataset", "model_name_or_path")
     signs += [key for key in named if images.is_named_for_vision(config, key)]
     has_video = any("video" in name for name in sets)
+    config.skip("video_min_pixels")
+    frames = [key for key in ("video_fps", "video_maxlen") if config.on(key)]
     if config.on("video_max_pixels") and not config.on(PIXELS):
         config.unmodelled("video_max_pixels", "video is taken as one image", memory="more")
         signs.append("video_max_pixels")
+    elif frames:
+        config.unmodelled(frames[0], "video is taken as one image", memory="more")
+        signs.append(frames[0])
     elif has_video and signs:
         config.unmodelled("dataset", "video is taken as one image", memory="more")
     if model.vision is None:

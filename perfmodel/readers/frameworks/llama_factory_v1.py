@@ -14,11 +14,15 @@ from perfmodel.spec.draft import Draft
 from perfmodel.spec.job import Job
 
 _BACKENDS = {"fsdp2": "fsdp2", "fsdpturbo": "fsdp2", "deepspeed": "deepspeed"}
+_LIGER_MODELS = "qwen3 qwen3_moe qwen3_next qwen3_5 qwen3_5_moe"
 _HARMLESS = r"""trust_remote_code (custom_chat_)?template (train|eval)_dataset output_dir seed
 learning_rate num_train_epochs max_steps max_grad_norm batching_workers lr_scheduler_config
-resume_from_checkpoint save_\w+ logging_steps sample_backend max_new_tokens init_config dist_timeout
-dist_config\.(dcp_path|pin_memory) peft_config\.(lora_alpha|use_rslora|adapter_name_or_path)
-peft_config\.freeze_\w+ optim_config kernel_config pref_\w+ simpo_gamma mp_shard_size"""
+resume_from_checkpoint save_(steps|epochs|ckpt_as_hf|total_limit) logging_steps sample_backend
+max_new_tokens init_config dist_timeout dist_config\.(dcp_path|pin_memory)
+peft_config\.(lora_alpha|use_rslora|adapter_name_or_path)
+peft_config\.freeze_(trainable_layers|trainable_modules|extra_modules)
+optim_config\.(lr|weight_decay|betas|eps) kernel_config\.include_kernels pref_(beta|ftx)
+dpo_label_smoothing ld_alpha simpo_gamma mp_shard_size"""
 
 
 def _read(config: ConfigKeys) -> None:
@@ -38,12 +42,14 @@ def _read(config: ConfigKeys) -> None:
         config.put("training.objective", "classification", "model_class")
     elif config.key("pref_loss", "pref_beta") or "dpo" in config.word("train_dataset"):
         config.put("training.objective", "dpo", "pref_loss", "train_dataset")
+        if config.word("pref_loss") in ("orpo", "simpo"):
+            config.put("training.reference_free", True, "pref_loss")
         config.draft.assumptions.append("the config is taken as DPO, by its keys or its dataset")
     kernels = set(config.words("kernel_config.name")) - {"auto"}
     if "flash-linear-attention" in kernels:
         config.put(choices.MIXER_KERNELS, True, "kernel_config.name")
-    if any("liger" in name for name in kernels):
-        trainer.put_liger(config, "kernel_config.name")
+    if any("liger" in name for name in kernels):  # its trainers ask for the logits all the same
+        config.put("training.fused_kernels", True, "kernel_config.name")
     elif kernels - {"flash-linear-attention"}:
         config.unmodelled("kernel_config.name", "custom kernels", memory="less")
     if "dynamic" in config.word("batching_strategy"):
@@ -92,7 +98,10 @@ def _read_layout(config: ConfigKeys) -> None:
 
 
 def _finish(config: ConfigKeys, draft: Draft) -> None:
+    config.remember(draft, "template dist_config.cp_size")
     if model := model_of(draft):
+        if not liger.patches(model, _LIGER_MODELS):
+            liger.take_back(config, draft, "kernel_config.name")
         whole, targets = trains_weights(draft), "peft_config.target_modules"
         if whole and config.word("peft_config.name") == "freeze":
             settle_freeze(config, draft, model, "peft_config.name", "peft_config.")
@@ -114,8 +123,6 @@ def _refusals(job: Job, draft: Draft) -> Iterator[str]:
         yield "offloading activations"
     if not keeps_frozen_layers(job, draft):
         yield "adapters on frozen layers"
-    if training.loss == "chunked" and not (trainer.has_loss(job) and liger.patches(job.model)):
-        yield "Liger's loss over pairs, or for a model that it skips"
     if parallel.engine == "deepspeed" != draft.fields.get("parallel.engine"):
         yield "DeepSpeed without a config file"
     if parallel.cp > 1:
@@ -143,6 +150,12 @@ def _sharding_keys(job: Job, draft: Draft) -> Keys:
         "dist_config.reshard_after_forward": job.parallel.zero == 3,
         "dist_config.offload_params": bool(job.training.offload),
     }
+
+
+def _context_keys(job: Job, draft: Draft) -> Keys:
+    """After 0.9.5, `template` went and the size left `dist_config`."""
+    older = draft.written.get("template") or draft.written.get("dist_config.cp_size")
+    return {"dist_config.cp_size" if older else "cp_size": job.parallel.cp}
 
 
 def _method_keys(job: Job, _: Draft) -> Keys:
@@ -173,16 +186,13 @@ FORMAT = Format(
         RECOMPUTE: lambda job, _: {
             "enable_activation_checkpointing": job.training.recompute != "none"
         },
-        "training.loss": lambda job, _: {
-            "kernel_config.name": "liger_kernel" if job.training.loss == "chunked" else None
-        },
         METHOD: _method_keys,
         "training.quantization": _method_keys,
         "training.lora_rank": "peft_config.r",
         "training.attention": lambda job, _: {
             "flash_attn": trainer.ATTENTION_NAMES[job.training.attention]
         },
-        "parallel.cp": "cp_size dist_config.cp_size",
+        "parallel.cp": _context_keys,
     },
     choices=trainer.CHOICES,
     refusals=_refusals,

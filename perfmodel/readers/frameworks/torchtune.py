@@ -9,11 +9,12 @@ from perfmodel.readers.frameworks.frozen import FROZEN, settle_frozen
 from perfmodel.readers.frameworks.torchtune_keys import BUILDER, LENGTHS, LOSS_CLASS
 from perfmodel.readers.merge import ACCUM, DP, GPUS, MICRO, RECOMPUTE, SEQ_LEN, whole_number
 from perfmodel.readers.model_choice import model_of
-from perfmodel.spec.draft import Draft
+from perfmodel.spec.draft import Draft, Effect
 from perfmodel.spec.model import Model
 from perfmodel.spec.models import find_model
 from perfmodel.spec.spellings import lora_targets
 
+_CHUNKS = 8
 _SHAPE = {
     "layers": "num_layers",
     "hidden": "embed_dim",
@@ -35,11 +36,13 @@ _UNMODELLED: Unmodelled = {
     },
 }
 _HARMLESS = r"""output_dir tokenizer (ref_|teacher_)?checkpointer datasets? dataset_val seed shuffle
-epochs max_steps_per_epoch lr_scheduler metric_logger log_\w+ profiler resume_from_checkpoint
-save_\w+ clip_grad_norm low_cpu_ram collate_fn tensor_parallel_plan custom_sharded_layers kd_\w+
-optimizer\.(lr|weight_decay|betas|eps) loss\.\w+ model\.(lora_alpha|max_seq_len|norm_eps|rope_base)
-model\.image_size dataloader base_model_path enable_async_checkpointing cudnn_\w+ name
-compile\.\w+ fp8_recipe_name use_distributed_state_dict memory_efficient_fsdp_wrap"""
+epochs max_steps_per_epoch lr_scheduler metric_logger log_(every_n_steps|level|peak_memory_stats)
+profiler resume_from_checkpoint save_(adapter_weights_only|every_n_steps) clip_grad_norm low_cpu_ram
+collate_fn tensor_parallel_plan custom_sharded_layers kd_(loss|ratio)
+optimizer\.(lr|weight_decay|betas|eps) loss\.(beta|gamma|label_smoothing|ignore_index)
+model\.(lora_alpha|max_seq_len|norm_eps|rope_base) model\.image_size dataloader base_model_path
+enable_async_checkpointing cudnn_deterministic_mode name compile\.(optimizer_step|scale_grads)
+fp8_recipe_name use_distributed_state_dict memory_efficient_fsdp_wrap"""
 
 
 def _read(config: ConfigKeys) -> None:
@@ -141,6 +144,9 @@ def _read_loss(config: ConfigKeys) -> None:
             "chunked" if re.search("linear|chunked", loss) else "standard",
             LOSS_CLASS,
         )
+    if (chunks := config.number(key := "loss.num_output_chunks")) and chunks != _CHUNKS:
+        effect: Effect = "more" if chunks < _CHUNKS else "less"
+        config.unmodelled(key, f"the loss is taken in {_CHUNKS} chunks", memory=effect)
     if re.search("(dpo|rso|simpo|ipo)loss", loss):
         config.put("training.objective", "dpo", LOSS_CLASS)
         config.put("training.reference_free", "simpo" in loss or None, LOSS_CLASS)
@@ -194,6 +200,9 @@ def _settle_parts(config: ConfigKeys, draft: Draft, model: Model) -> None:
         config.unmodelled(key, "the frozen decoder is taken as trained", {FROZEN: model.layers})
     sets = f"{config.word('dataset._component_')} {config.values.get('dataset')}"
     sign = "dataset" if "multimodal" in sets else None
+    if sign and model.vision:
+        tiles = {"tokenizer.max_num_tiles": "an image is taken as one tile"}
+        config.unmodelled_if_on(tiles, memory="more")
     if sign and trained["encoder"] and not model.vision:
         key = config.key("model.encoder_trainable") or BUILDER
         config.unmodelled(key, "the image encoder's training", memory="more")

@@ -18,9 +18,10 @@ _TEACHER, _QUANTIZER = "teacher_model._component_", "quantizer._component_"
 _SHARDS, _REPLICAS = "data_parallel_shard_dim", "data_parallel_replicate_dim"
 _PARTS = ("model.decoder_trainable", "model.encoder_trainable", "model.fusion_trainable")
 REMEMBERED = f"""{BUILDER} {_PLAN} {_TEACHER} {_QUANTIZER} {" ".join(_PARTS)} {_SHARDS} {_REPLICAS}
-clip_grad_norm ac_mode model.quantize_base"""
+clip_grad_norm ac_mode model.quantize_base {LOSS_CLASS} context_parallel_dim"""
 
-_CHUNKED_LOSS = "torchtune.modules.loss.LinearCrossEntropyLoss"
+# LinearCrossEntropyLoss is in no release up to 0.6.1, and nor is context parallelism.
+_CHUNKED_LOSS = "torchtune.modules.loss.CEWithChunkedOutputLoss"
 _OPTIMIZERS = {
     "adamw": "torch.optim.AdamW",
     "adamw-8bit": "bitsandbytes.optim.AdamW8bit",
@@ -76,6 +77,11 @@ def _layout_refusals(job: Job, draft: Draft) -> Iterator[str]:
         yield "tensor parallelism in a LoRA recipe"
     if parallel.tp > 1 and draft.written.get(BUILDER) and not _plan(draft):
         yield "tensor parallelism for a model with no plan"
+    newer = draft.written.get("context_parallel_dim") or "Linear" in str(
+        draft.written.get(LOSS_CLASS)
+    )
+    if parallel.cp > 1 and draft.written.get(BUILDER) and not newer:
+        yield "context parallelism in a config that may be for 0.6"
     if parallel.cp > 1 and training.precision.startswith("fp8"):
         yield "context parallelism with fp8"
 
