@@ -18,6 +18,9 @@ TUNE |= {"tokenizer": {"max_seq_len": 4096}, "optimizer": {"_component_": "torch
 GRPO = LORA | {"rl": "grpo", "micro_batch_size": 4, "gradient_accumulation_steps": 2}
 TRL = {"num_generations": 4, "max_completion_length": 256}
 COLOCATED = GRPO | {"trl": TRL | {"use_vllm": True, "vllm_mode": "colocate"}}
+LITGPT = {"checkpoint_dir": "llama-3.2-1b", "precision": "bf16-true"}
+LITGPT |= {"train": {"micro_batch_size": 1, "max_seq_length": 512}}
+SINGLE = {"double_quantization": False}
 OFFLOADED = {"training.offload": ("activations",)}
 
 
@@ -94,6 +97,22 @@ def test_liger_counts_only_for_a_model_that_it_patches(
 def test_a_setting_that_may_matter_is_named(saved, understood, config, key, value):
     assert not understood(saved(config)).unmodelled
     assert key in " ".join(understood(saved(config | {key: value})).unmodelled)
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        (FACTORY | {"quantization_bit": 4, "double_quantization": False}, SINGLE),
+        (LITGPT | {"quantize": "bnb.nf4"}, SINGLE | {"optimizer": "paged-adamw"}),
+        (LITGPT | {"quantize": "bnb.nf4-dq"}, {"double_quantization": None}),
+        (FACTORY | {"neat_packing": True}, {"packing_mask": "sample"}),
+        (AXOLOTL | {"sample_packing": True}, {"packing_mask": None}),
+        (AXOLOTL | {"sample_packing": True, "sdpa_varlen": False}, {"packing_mask": "sample"}),
+        (AXOLOTL | {"use_ray": True, "ray_num_workers": 4}, {"gpus": 4}),
+    ],
+)
+def test_a_setting_reaches_its_field(saved, understood, config, expected):
+    assert not understood(saved(config), **expected).unmodelled
 
 
 def test_the_processors_limit_sizes_an_image(saved, understood):

@@ -228,7 +228,7 @@ ASYNC = NANOTRON["parallelism"] | {"tp_linear_async_communication": True}
             | {"data_parallel_shard_dim": 4},
         ),
         (tune(ac_mode="full"), 8, {"training.recompute": "none"}, {"ac_mode": None}),
-        (LITGPT, 1, QLORA, {"quantize": "bnb.nf4", "precision": "bf16-true"}),
+        (LITGPT, 1, QLORA, {"quantize": "bnb.nf4-dq", "precision": "bf16-true"}),
         (LITGPT, 1, {MICRO: 2, ACCUM: 8}, {"train.global_batch_size": 16}),
         (MEGATRON, 8, {MICRO: 2, ACCUM: 8}, {"global_batch_size": 128}),
         (

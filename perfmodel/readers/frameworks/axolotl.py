@@ -247,6 +247,15 @@ def _settle_liger(config: ConfigKeys, draft: Draft, model: Model) -> None:
             config.ask(text, {LOSS: "standard"})
 
 
+def _settle_packing(config: ConfigKeys, draft: Draft, model: Model) -> None:
+    """sdpa runs packed documents without a mask where it can (loaders/patch_manager.py)."""
+    masks = config.flag("sdpa_varlen") is False or bool(model.sliding_window)
+    if config.flag("sample_packing") and (
+        masks or draft.fields.get("training.attention") == "eager"
+    ):
+        config.settle(draft, "training.packing_mask", "sample", "sample_packing")
+
+
 def _read_mesh(config: ConfigKeys) -> None:
     if config.flag("use_ray") and (workers := config.number("ray_num_workers")):
         config.put(GPUS, workers, "ray_num_workers")
@@ -278,6 +287,7 @@ def _finish(config: ConfigKeys, draft: Draft) -> None:
     if model := model_of(draft):
         settle_trained(config, draft, model)
         _settle_liger(config, draft, model)
+        _settle_packing(config, draft, model)
         # axolotl requires flash-linear-attention, except on Arm hosts. mamba_ssm is an extra.
         if model.mixer and model.mixer.kind == "gated-delta" and not _has_arm_host(gpu):
             fields.setdefault(choices.MIXER_KERNELS, True)

@@ -65,6 +65,8 @@ def _layout_refusals(job: Job, draft: Draft) -> Iterator[str]:
     training, parallel, engine = job.training, job.parallel, job.parallel.engine
     if parallel.cp > 1 and training.attention != "flash":
         yield "context parallelism without FlashAttention"
+    if parallel.cp > 1 and training.objective == "dpo":  # train.py gathers no logits for it
+        yield "context parallelism over pairs"
     if parallel.cp > 1 and training.micro_batch > 1:
         yield from beside("context parallelism over several samples", draft, "sample_packing")
     if parallel.tp > 1:

@@ -39,6 +39,8 @@ def read_adapters(config: ConfigKeys, name: object) -> None:
     choices.put_adapters(config, quantization or ("nf4" if adapter == "qlora" else None), "adapter")
     if quantization in ("nf4", "int8"):
         config.take(choices.QUANTISED_EXPERTS, QUANTISES_EXPERTS)
+    if quantization == "nf4":
+        config.take("training.double_quantization", "bnb_config_kwargs.bnb_4bit_use_double_quant")
     config.take("training.lora_rank", "lora_r")
     config.take("training.lora_dropout", "lora_dropout")
     if config.flag("lora_target_linear"):

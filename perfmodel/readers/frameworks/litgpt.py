@@ -130,6 +130,8 @@ def _read_adapters(config: ConfigKeys) -> None:
     choices.put_adapters(config, quantization, "lora_r", "quantize")
     if quantize:  # utils.py: instantiate_bnb_optimizer
         config.put(choices.OPTIMIZER, "paged-adamw", "quantize")
+    if quantization == "nf4":
+        config.put("training.double_quantization", quantize.endswith("-dq"), "quantize")
     config.take("training.lora_rank", "lora_r", default=8)
     config.take("training.lora_dropout", "lora_dropout", default=0.05)
     roles = [
@@ -199,7 +201,8 @@ def _launch_note(job: Job, after: Job) -> str | None:
 
 
 def _method_keys(job: Job, _: Draft) -> Keys:
-    quantize = {"nf4": "bnb.nf4", "int8": "bnb.int8-training"}.get(job.training.quantization or "")
+    nf4 = "bnb.nf4-dq" if job.training.double_quantization else "bnb.nf4"
+    quantize = {"nf4": nf4, "int8": "bnb.int8-training"}.get(job.training.quantization or "")
     keys: Keys = {"lora_r": job.training.lora_rank, "quantize": quantize}
     keys |= choices.dropout_keys(job, "lora_dropout")
     return keys | {key: own[0] in choices.roles_of(job) for key, own in _LORA.items()}

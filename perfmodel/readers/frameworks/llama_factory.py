@@ -55,7 +55,7 @@ default_system (enable|preserve)_thinking tokenized_path data_shared_file_system
 disable_shuffling early_stopping_steps use_swanlab adapter_name_or_path adapter_folder
 create_new_adapter use_fast_tokenizer (split|init|skip)_special_tokens rope_scaling
 moe_aux_loss_coef use_reentrant_gc train_from_scratch print_param_status quantization_type
-double_quantization pissa_(init|iter|convert) pref_(beta|ftx|bco_weight|loss) dpo_label_smoothing
+pissa_(init|iter|convert) pref_(beta|ftx|bco_weight|loss) dpo_label_smoothing
 kto_(chosen|rejected)_weight simpo_gamma (ld|asft|eaft)_alpha
 freeze_(trainable_layers|trainable_modules|extra_modules|vision_tower|multi_modal_projector)
 module_dropout ray_(run_name|storage_path|init_kwargs) resources_per_worker placement_strategy
@@ -74,6 +74,8 @@ def _read(config: ConfigKeys) -> None:
     packing = config.flag("packing")
     if not (config.flag("neat_packing") or (stage == "pt" if packing is None else packing)):
         trainer.note_unpacked(config, "cutoff_len")
+    if config.flag("neat_packing"):
+        config.put("training.packing_mask", "sample", "neat_packing")
     _read_objective(config, stage)
     read_adapters(config, name)
     evaluates = bool(config.real("val_size") or config.on("eval_dataset"))

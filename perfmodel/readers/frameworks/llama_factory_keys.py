@@ -15,7 +15,7 @@ _NOT_QUANTISED = "pissa_init resize_vocab create_new_adapter fp8"
 _NOT_ZERO3 = "pissa_init pure_bf16 predict_with_generate use_kt"
 OWN_LOSSES = "use_dft_loss use_eaft_loss"
 REMEMBERED = f"""model_name_or_path adapter_name_or_path use_adam_mini {_OWN_OPTIMIZERS}
-{_NOT_QUANTISED} {_NOT_ZERO3} {OWN_LOSSES} use_asft_loss"""
+{_NOT_QUANTISED} {_NOT_ZERO3} {OWN_LOSSES} use_asft_loss double_quantization"""
 
 
 def refusals(job: Job, draft: Draft) -> Iterator[str]:
@@ -72,12 +72,15 @@ def _optimizer_keys(job: Job, _: Draft) -> Keys:
     return {"use_muon": muon} | ({} if muon else {"optim": trainer.optimizer_name(job)})
 
 
-def _method_keys(job: Job, _: Draft) -> Keys:
+def _method_keys(job: Job, draft: Draft) -> Keys:
     training = job.training
-    return {
+    keys: Keys = {
         "finetuning_type": "full" if training.method == "full" else "lora",
         "quantization_bit": {"nf4": 4, "int8": 8}.get(training.quantization or ""),
     }
+    if training.quantization == "nf4" and draft.written.get("double_quantization") is not None:
+        keys["double_quantization"] = training.double_quantization
+    return keys
 
 
 def _target_keys(job: Job, _: Draft) -> Keys:

@@ -24,7 +24,7 @@ _IMAGE_SETS = ("pokemon_cap", "rlhf_v", "vlfeedback", "rlaif_v")
 def read_adapters(config: ConfigKeys, name: object) -> None:
     config.assume("training.upcast_frozen", False)  # it never calls prepare_model_for_kbit_training
     method = config.choice(_METHODS, "finetuning_type")
-    config.skip("use_llama_pro", *_NEW_TOKENS)
+    config.skip("use_llama_pro", "double_quantization", *_NEW_TOKENS)
     if method in ("full", "freeze"):
         config.put(METHOD, "full", "finetuning_type")
         config.skip("lora_rank", "lora_target", "lora_dropout")
@@ -36,6 +36,8 @@ def read_adapters(config: ConfigKeys, name: object) -> None:
         choices.put_adapters(config, quantization, "finetuning_type", "quantization_bit")
     else:
         config.assume(METHOD, "lora", "finetuning_type: lora")
+    if quantization == "nf4":
+        config.take("training.double_quantization", "double_quantization")
     config.take("training.lora_rank", "lora_rank", default=8)
     config.take("training.lora_dropout", "lora_dropout")
     if not adapters.read_targets(config, "lora_target"):

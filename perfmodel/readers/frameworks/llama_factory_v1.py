@@ -70,6 +70,8 @@ def _read_adapters(config: ConfigKeys) -> None:
     quantised = config.on("quant_config.name") or bits
     quantization = ("int8" if bits == 8 else "nf4") if quantised else None
     choices.put_adapters(config, quantization, "peft_config.name")
+    if quantization == "nf4":
+        config.take("training.double_quantization", "quant_config.double_quantization")
     config.take("training.lora_rank", "peft_config.r", default=8)
     config.take("training.lora_dropout", "peft_config.lora_dropout", default=0.05)
     if not adapters.read_targets(config, "peft_config.target_modules"):
