@@ -16,13 +16,15 @@ _LONGEST_NAME = 200
 # Words of a name that leave the shape alone: how it was tuned, and how its weights are stored.
 _SAME_SHAPE = re.compile(
     r"(?<![^-])(meta|nvidia|ai21|instruct|chat|it|pt|pretrained|hf|thinking|think|deduped|sft|dpo"
-    r"|unsloth|bnb|[248]-?bit|gptq|awq|aqlm|1x16"
+    r"|unsloth|bnb|[248]-?bit|gptq|awq|aqlm|1x16|dynamic|(quantized\.)?w[48]a(8|16)"
     r"|nf4|int[48]|fp8|fp16|bf16|fp32|mxfp4|nvfp4|dequantized|linearized)(?![^-])"
 )
 _BASE = re.compile(r"[-_ ]base(?![^-_ ])", re.IGNORECASE)
 _LOOSE_DASH = re.compile(r"(?<!\d)-|-(?!\d)")
 _LOST_POINT = re.compile(r"(?<=\d)[-_](?=\d)")
 _MOST_POINTS = 4
+_HUB_CACHE = re.compile(r"models--(?:[^/]+--)?([^/]+)(?:/snapshots/\w+)?$")
+_MODELSCOPE_POINT = "___"  # in the names of its cache's folders
 
 # What the formulas leave out of some models, by the word that the catalogue uses for it.
 APPROXIMATIONS = {
@@ -120,7 +122,8 @@ def _readings(name: str) -> Iterator[str]:
 
 @lru_cache(maxsize=1024)
 def _find(name: str) -> dict[str, object] | None:
-    last = name.strip().rstrip("/").rpartition("/")[2]
+    path = _HUB_CACHE.sub(r"\1", name.strip().rstrip("/"))
+    last = path.rpartition("/")[2].replace(_MODELSCOPE_POINT, ".")
     rows = (_index().get(_key(reading)) for reading in _readings(last))
     row = next(filter(None, rows), None)
     if row is None:
