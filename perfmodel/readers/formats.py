@@ -36,12 +36,6 @@ _NESTED_MARKS = {
     "litgpt": (("train", "micro_batch_size"), ("train", "global_batch_size")),
     "deepspeed": (("bf16", "enabled"), ("fp16", "enabled")),
 }
-# Frameworks that have no reader, and whose files would pass for another format's.
-_UNREAD = {
-    "GPT-NeoX": "pipe_parallel_size pipe-parallel-size",
-    "LLM Foundry or OLMo": "train_loader max_duration",
-    "NeMo": "exp_manager",
-}
 _MEGATRON_NAMES = frozenset({"num_layers", "seq_length", "num_attention_heads"})
 
 
@@ -70,11 +64,6 @@ def format_of(document: Mapping[str, Any]) -> str:
     if "train_batch_size" in keys:
         return "deepspeed"
     return JOB if sections & _JOB_SECTIONS else FRAGMENT
-
-
-def unread_framework(document: Mapping[str, Any]) -> str | None:
-    marked = (name for name, words in _UNREAD.items() if document.keys() & words.split())
-    return None if "hardware" in document else next(marked, None)
 
 
 def _section(document: Mapping[str, Any], name: str) -> Mapping[str, Any]:

@@ -8,7 +8,8 @@ from typing import Any
 
 from msgspec import Struct, field
 
-from perfmodel.readers.formats import JOB, format_of, unread_framework
+from perfmodel.readers.formats import JOB, format_of
+from perfmodel.readers.unread import refuse_unread_config
 from perfmodel.spec.errors import InvalidJob, shown
 from perfmodel.spec.files import load_document, read_text
 
@@ -101,9 +102,5 @@ def _is_file(path: Path) -> bool:
 def _recognised(name: str, data: Mapping[str, Any], path: Path | None) -> Source:
     if isinstance(data.get("job"), Mapping) and ("verdict" in data or "measured" in data):
         return Source(name, JOB, data["job"], path)  # a saved answer, or a run
-    if framework := unread_framework(data):
-        raise InvalidJob(
-            f"{name}: this is a config of {framework}, which perfmodel doesn't read. "
-            "Write the job as a job file, starting with `model: NAME`."
-        )
+    refuse_unread_config(name, data)
     return Source(name, format_of(data), data, path)

@@ -230,11 +230,6 @@ def test_only_trl_can_offload_activations(saved):
         assert can_run(draft, job) == runs
 
 
-def test_a_framework_without_a_reader_is_named_and_not_taken_for_another(saved):
-    with pytest.raises(InvalidJob, match=r"config\.yaml: .*GPT-NeoX.*job file"):
-        read([saved(MEGATRON | {"pipe_parallel_size": 1})])
-
-
 def test_megatrons_vocabulary_is_an_open_question_until_it_is_given(saved, understood):
     (question,) = understood(saved(MEGATRON)).open_questions
     assert "vocabulary" in question.text

@@ -19,6 +19,7 @@ from perfmodel.readers.scripts.launch_gpus import (
 from perfmodel.readers.scripts.shell import FOLDER, Launch, Script
 from perfmodel.readers.shell_marks import BRANCH, MARK
 from perfmodel.readers.source import Source, find_named, load, load_named
+from perfmodel.readers.unread import refuse_unread_command
 from perfmodel.spec.errors import InvalidJob, shown
 from perfmodel.spec.files import read_text
 
@@ -51,6 +52,7 @@ def script_sources(text: str, name: str, path: Path) -> list[Source]:
         key: value for key, value in os.environ.items() if not (sbatch and key.startswith("SLURM"))
     }
     script, launch = _followed(text, here, environment | slurm_variables(sbatch))
+    refuse_unread_command(name, " ".join(launch.words) if _trains(launch.words) else text)
     before, after = _at_the_program(launch.words)
     options, _, unknown = _flags(before)
     flags, words, more = _flags(after)
