@@ -17,6 +17,7 @@ transformers = pytest.importorskip("transformers")
 # These come with their checkpoints' own code, which transformers does not have.
 REMOTE = {"qwen", "deepseek", "chatglm", "baichuan", "internlm", "internlm2", "internlm3"}
 REMOTE |= {"nemotron-nas"}
+HEADLESS = {"muse_glimmer_text"}  # built only with its tower
 HEADS = {
     "llama": "AutoModelForCausalLM",
     "gpt": "AutoModelForCausalLM",
@@ -61,7 +62,7 @@ VARIANTS = [
     ("dinov2", {"use_swiglu_ffn": True, "hidden_size": 1536}),
     ("swin", {"window_size": 12, "image_size": 384, "depths": [2, 2, 18, 2], "num_labels": 1000}),
 ]
-BUILT_IN = [name for name in architecture_names() if name not in REMOTE]
+BUILT_IN = [name for name in architecture_names() if name not in REMOTE | HEADLESS]
 
 
 def config_of(architecture, **changes):
@@ -116,6 +117,7 @@ MULTIMODAL = {
     },
     "qwen3_vl": {"vision_config": {"out_hidden_size": 4096}},
     "mllama": {},
+    "muse_glimmer": {},
     "gemma4": {"vision_config": {}, "audio_config": {}},
     "gemma4_unified": {"vision_config": {}, "audio_config": {}},
     "glm4v": {"text_config": {"num_hidden_layers": LAYERS}},
@@ -123,6 +125,7 @@ MULTIMODAL = {
     "qwen2_audio": {},
 }
 ONLY_COUNTED = {"llama4", "mllama", "gemma4", "gemma4_unified", "glm4v", "voxtral", "qwen2_audio"}
+ONLY_COUNTED |= {"muse_glimmer"}
 
 
 @pytest.mark.parametrize("architecture", MULTIMODAL)

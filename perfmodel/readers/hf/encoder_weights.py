@@ -72,6 +72,9 @@ def _of_projector(outer: ModelKeys, tower: ModelKeys, width: int, hidden: int) -
     if kind.startswith("lfm2"):
         merged = width * outer.size("downsample_factor", default=2) ** 2
         return (merged + hidden) * outer.size("projector_hidden_size", default=2560)
+    if kind == "muse_glimmer":
+        middle = outer.size("projector_hidden_size", default=4096)
+        return middle * (outer.size("out_hidden_size", default=6144) + middle + hidden)
     if merge := tower.size("spatial_merge_size"):
         merged = width * merge**2
         if kind.startswith("glm4"):  # a convolution, a layer and a gated MLP
