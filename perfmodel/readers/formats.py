@@ -11,8 +11,8 @@ FRAGMENT = "fragment"  # no format's marks: more keys for the file before it, or
 MODEL_CONFIG = "config.json"
 LAUNCHERS = ("deepspeed", "accelerate")  # they lay out a job that another file describes
 TITLES = (
-    "axolotl, LLaMA-Factory, TRL, torchtune, torchtitan, nanotron, litgpt, Megatron-LM, verl, "
-    "DeepSpeed or accelerate"
+    "axolotl, LLaMA-Factory, ms-swift, TRL, torchtune, torchtitan, nanotron, litgpt, Megatron-LM, "
+    "verl, DeepSpeed or accelerate"
 )
 
 _JOB_SECTIONS = frozenset({*SECTIONS, "framework", "version"})
@@ -36,6 +36,10 @@ _NESTED_MARKS = {
     "litgpt": (("train", "micro_batch_size"), ("train", "global_batch_size")),
     "deepspeed": (("bf16", "enabled"), ("fp16", "enabled")),
 }
+_SWIFT_MODELS = ("model", "mcore_model", "load", "adapters")
+_SWIFT_MARKS = """tuner_type train_type rlhf_type attn_impl split_dataset_ratio cached_dataset
+dataset model_info infer_backend"""
+_SWIFT_MEGATRON = "micro_batch_size global_batch_size tensor_model_parallel_size mcore_model lr"
 _MEGATRON_NAMES = frozenset({"num_layers", "seq_length", "num_attention_heads"})
 
 
@@ -47,6 +51,8 @@ def format_of(document: Mapping[str, Any]) -> str:
         return JOB
     if "actor_rollout_ref" in sections:
         return "verl"
+    if "training" not in sections and _is_swift(document, keys):
+        return "swift" if keys.isdisjoint(_SWIFT_MEGATRON.split()) else "swift-megatron"
     for name, marks in _NESTED_MARKS.items():
         if any(key in _section(document, section) for section, key in marks):
             return name
@@ -69,6 +75,13 @@ def format_of(document: Mapping[str, Any]) -> str:
 def _section(document: Mapping[str, Any], name: str) -> Mapping[str, Any]:
     section = document.get(name)
     return section if isinstance(section, Mapping) else {}
+
+
+def _is_swift(document: Mapping[str, Any], keys: set[str]) -> bool:
+    named = any(isinstance(document.get(key), str | list) for key in _SWIFT_MODELS)
+    is_anothers = keys & {"model_name_or_path", "base_model", "cutoff_len"}
+    is_marked = named and not keys.isdisjoint(_SWIFT_MARKS.split())
+    return not is_anothers and (is_marked or keys >= {"stream", "max_new_tokens"})
 
 
 def _is_megatron(document: Mapping[str, Any], keys: set[str]) -> bool:

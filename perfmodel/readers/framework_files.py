@@ -20,6 +20,8 @@ MODULES = {
     "axolotl": "axolotl",
     "llama-factory": "llama_factory",
     "llama-factory-v1": "llama_factory_v1",
+    "swift": "swift",
+    "swift-megatron": "swift_megatron",
     "trl": "trl",
     "trainer": "training_arguments",  # a TRL config becomes this once it shows none of TRL's keys
     "python": "python_arguments",

@@ -35,6 +35,8 @@ def launch_command(files: OwnFiles, job: Job) -> str | None:
         "llama-factory": "USE_MCA=1 " * (job.framework == "megatron")
         + "llamafactory-cli train {config}",
         "llama-factory-v1": "USE_V1=1 llamafactory-cli train {config}",
+        "swift": _swift("swift", job),
+        "swift-megatron": _swift("megatron", job),
         "trl": trl,
         "trainer": f"{torchrun} {_YOURS} {{config}}",
         "torchtune": f"tune run {_torchtune_recipe(job)} --config {{config}}",
@@ -49,6 +51,15 @@ def launch_command(files: OwnFiles, job: Job) -> str | None:
         else f"{_YOURS} {{config}}",
     }
     return commands.get(files.draft.formats[0])
+
+
+def _swift(program: str, job: Job) -> str:
+    nodes = job.hardware.nodes
+    others = f"NNODES={nodes} NODE_RANK={{node_rank}} MASTER_ADDR={{master_addr}} "
+    others += "MASTER_PORT={master_port} "
+    method = "rlhf" if job.training.objective in ("dpo", "grpo") else "sft"
+    processes = f"NPROC_PER_NODE={job.hardware.gpus // nodes}"
+    return f"{others * (nodes > 1)}{processes} {program} {method} {{config}}"
 
 
 def _torchtune_recipe(job: Job) -> str:

@@ -34,6 +34,8 @@ _TRAINER = _Trial(
     f"{_TRAINER_REMOVED} callbacks benchmarks",
     _NO_EVALUATION,
 )
+_SWIFT_REMOVED = """(cached_)?val_dataset split_dataset_ratio eval_use_evalscope early_stop_interval
+use_flash_ckpt create_checkpoint_symlink"""
 _TRIALS = {
     "trl": _TRAINER,
     "trainer": _TRAINER,
@@ -51,6 +53,12 @@ _TRIALS = {
         rf"""{_TRAINER_REMOVED} auto_resume_from_checkpoints save_(steps|first_step) val_set_size
         (saves|evals)_per_epoch test_datasets do_\w+_eval dynamic_checkpoint profiler_steps""",
         _NO_EVALUATION,
+    ),
+    "swift": _Trial(_TRAINER.always, f"{_TRAINER_REMOVED} {_SWIFT_REMOVED}", _NO_EVALUATION),
+    "swift-megatron": _Trial(
+        {"output_dir": _SCRATCH, "train_iters": _MOST_STEPS, "finetune": True},
+        rf"{_SWIFT_REMOVED} {_TRACKERS}_\w+ report_to num_train_epochs max_epochs eval_iters",
+        {"save": _SCRATCH, "save_(steps|interval)": _NEVER, "save_strategy": "steps"},
     ),
     "torchtune": _Trial(
         {
@@ -122,6 +130,8 @@ def trial_keys(format_name: str, values: Keys, scratch: Path) -> Keys:
                 keys[key] = new
     if format_name == "llama-factory" and values.get("dataset") and values.get("tokenized_path"):
         keys["tokenized_path"] = None  # it would be saved at this length, for the real run to load
+    if format_name == "swift-megatron" and "save" in values:  # its name before 4.0
+        del keys["output_dir"]
     if format_name == "megatron":
         keys["eval_iters"] = 0
         if "load" in keys and any(is_on(values.get(key)) for key in _LOADS_WEIGHTS):

@@ -34,9 +34,9 @@ _LAUNCHERS = {
     "nodes": ("nnodes", "num_nodes", "num_machines", "nodes"),
     "processes": ("num_processes",),
 }
-_VARIABLES = {"per_node": "NPROC_PER_NODE", "nodes": "NNODES"}  # of LLaMA-Factory's launcher
+_VARIABLES = {"per_node": "NPROC_PER_NODE", "nodes": "NNODES"}  # LLaMA-Factory's and ms-swift's
 _STARTS_TASKS = re.compile(r"\b(srun|mpirun|mpiexec|horovodrun)((?: +(?:-\S+(?: +[^-\s]\S*)?))*)")
-_STARTS_PROCESSES = re.compile(r"torchrun|torch\.distributed|deepspeed|accelerate")
+_STARTS_PROCESSES = re.compile(r"torchrun|torch\.distributed|deepspeed|accelerate|swift$|megatron$")
 
 
 def sbatch_counts(text: str) -> dict[str, str]:
@@ -90,7 +90,7 @@ def launch_counts(
         counts["takes_all"] = True
     if not tasks or _STARTS_PROCESSES.search(starter):
         counts["tasks_are_not_ranks"] = True
-    if re.search(r"llamafactory-cli|\blmf\b", starter):
+    if re.search(r"llamafactory-cli|\blmf\b|\b(swift|megatron|cli[./]main(\.py)?)$", starter):
         counts |= {name: variables[key] for name, key in _VARIABLES.items() if key in variables}
     if devices := options.get("gpu_ids") or variables.get("CUDA_VISIBLE_DEVICES"):
         counts["visible"] = _listed(str(devices))

@@ -17,6 +17,7 @@ from perfmodel.readers.scripts.launch_gpus import (
     slurm_variables,
 )
 from perfmodel.readers.scripts.shell import FOLDER, Launch, Script
+from perfmodel.readers.scripts.swift_launch import swift_arguments, swift_command
 from perfmodel.readers.shell_marks import BRANCH, MARK
 from perfmodel.readers.source import Source, find_named, load, load_named
 from perfmodel.readers.unread import refuse_unread_command
@@ -54,6 +55,12 @@ def script_sources(text: str, name: str, path: Path) -> list[Source]:
     script, launch = _followed(text, here, environment | slurm_variables(sbatch))
     refuse_unread_command(name, " ".join(launch.words) if _trains(launch.words) else text)
     before, after = _at_the_program(launch.words)
+    swift = swift_command(launch.words)
+    if swift and not swift.trains:
+        raise InvalidJob(
+            f"{name}: it runs ms-swift's `{swift}`, which trains nothing. Give a script that runs "
+            "`sft`, `pt` or `rlhf`."
+        )
     options, _, unknown = _flags(before)
     flags, words, more = _flags(after)
     notes = _other_launches(script, launch, flags, options)
@@ -61,7 +68,7 @@ def script_sources(text: str, name: str, path: Path) -> list[Source]:
     # A launcher's option takes one word, and the next starts the program.
     options = {key: item[0] if isinstance(item, list) else item for key, item in options.items()}
 
-    named = [word for word in words if word.endswith(_CONFIG_SUFFIXES)]
+    named = [word for word in words if word.endswith(_FILE_SUFFIXES if swift else _CONFIG_SUFFIXES)]
     named += [str(plain.pop(key)) for key in _CONFIG_FLAGS & plain.keys()]
     accelerate = options.get("config_file")
     _find_files([*named, accelerate, *plain.values()], launch, here)
@@ -75,8 +82,17 @@ def script_sources(text: str, name: str, path: Path) -> list[Source]:
     counts["unmodelled"] = notes
     counts["assumed"] = _assumed(text, here, script, launch, environment, slurm_variables(sbatch))
 
+    if swift:
+        data = {
+            **swift_arguments(name, plain, launch.variables),
+            "launcher": counts | {"swift": str(swift)},
+        }
+        script_source = replace(here, data=data, is_script=True)
+        return [replace(source, format=swift.format) for source in (*configs, script_source)]
     own = [config.format for config in configs if config.format not in (JOB, *LAUNCHERS)]
     kind = own[0] if own else format_of(plain)
+    if kind.startswith("swift") and not own:  # any script may have --model and --dataset
+        kind = format_of({key: item for key, item in plain.items() if key != "dataset"})
     if kind in (JOB, FRAGMENT) and any(key in plain for key in ("seq_length", "micro_batch_size")):
         kind = "megatron"
     trains = own or any(map(_TRAINING_FLAG.fullmatch, plain))
@@ -111,8 +127,9 @@ def _followed(text: str, here: Source, environment: Mapping[str, str]) -> tuple[
 def _training_launch(script: Script) -> Launch:
     """The command with the most flags, and of several the first."""
 
-    def weight(launch: Launch) -> int:
-        return sum(
+    def weight(launch: Launch) -> tuple[bool, int]:
+        swift = swift_command(launch.words)
+        return bool(swift and swift.trains), sum(
             word.startswith(("--", "actor_rollout_ref.")) or word.endswith(_CONFIG_SUFFIXES)
             for word in launch.words
         )
@@ -123,7 +140,7 @@ def _training_launch(script: Script) -> Launch:
     ]
     programs = [each for each in script.launches if each.words[0] not in _NO_TRAINERS]
     launch = max([Launch(bare, script.variables), *programs], key=weight)
-    if _trains(launch.words):
+    if _trains(launch.words) or swift_command(launch.words):
         return launch
     # The flags may wait in a variable, for a here-document or a script that sources this one.
     held = [[word.strip("'\"") for word in text.split()] for text in script.variables.values()]
@@ -134,6 +151,8 @@ def _training_launch(script: Script) -> Launch:
 def _at_the_program(words: list[str]) -> tuple[list[str], list[str]]:
     """The launcher's words up to the program, and the program's arguments."""
     start = next((at + 1 for at, word in enumerate(words) if _PROGRAM.fullmatch(word)), 0)
+    if swift := swift_command(words):
+        start = swift.at + 1
     return words[:start], words[start:]
 
 
@@ -227,6 +246,8 @@ def _by_plain_names(flags: dict[str, Any]) -> dict[str, Any]:
 
 
 def _trains(words: list[str]) -> bool:
+    if swift := swift_command(words):
+        return swift.trains
     return any(map(_TRAINING_FLAG.fullmatch, words)) or bool(_configs(words))
 
 
