@@ -10,6 +10,7 @@ JOB = "job"
 FRAGMENT = "fragment"  # no format's marks: more keys for the file before it, or a misspelt job
 MODEL_CONFIG = "config.json"
 LAUNCHERS = ("deepspeed", "accelerate")  # they lay out a job that another file describes
+DUMPS = ("megatron-bridge", "torchtitan-json")  # saved by their frameworks, with every default
 TITLES = (
     "axolotl, LLaMA-Factory, ms-swift, TRL, torchtune, torchtitan, nanotron, litgpt, Megatron-LM, "
     "verl, DeepSpeed or accelerate"
@@ -53,6 +54,10 @@ def format_of(document: Mapping[str, Any]) -> str:
         return "verl"
     if "training" not in sections and _is_swift(document, keys):
         return "swift" if keys.isdisjoint(_SWIFT_MEGATRON.split()) else "swift-megatron"
+    if str(document.get("_target_")).startswith(("megatron.bridge.", "megatron.hub.")):
+        return "megatron-bridge"
+    if {"hf_assets_path", "parallelism"} <= keys:
+        return "torchtitan-json"
     for name, marks in _NESTED_MARKS.items():
         if any(key in _section(document, section) for section, key in marks):
             return name

@@ -8,14 +8,15 @@ from typing import Any
 
 from msgspec import Struct, field
 
-from perfmodel.readers.formats import JOB, format_of
+from perfmodel.readers.formats import DUMPS, JOB, format_of
 from perfmodel.readers.unread import refuse_unread_config
 from perfmodel.spec.errors import InvalidJob, shown
-from perfmodel.spec.files import load_document, read_text
+from perfmodel.spec.files import MAX_BYTES, load_document, parse_document, read_text
 
 _SCRIPT_SUFFIXES = frozenset({".sh", ".bash", ".zsh", ".slurm", ".sbatch", ".sub", ".args"})
 _DOCUMENT_SUFFIXES = frozenset({".yaml", ".yml", ".json", ".toml"})
 _PYTHON_SUFFIXES = frozenset({".py", ".ipynb"})
+_LARGE_DUMP = range(MAX_BYTES, 4 * MAX_BYTES)
 _REPOSITORY_DEPTH = 6  # folders above a config in which its repository's root is sought
 
 
@@ -43,7 +44,16 @@ def load(source: str | os.PathLike[str] | Mapping[str, Any]) -> Source:
     name, path = os.fspath(source), _expanded(source)
     if _is_file(path / "config.json"):
         path = path / "config.json"
-    return _recognised(name, load_document(path), path.absolute())
+    return _recognised(name, _document(path), path.absolute())
+
+
+def _document(path: Path) -> dict[str, Any]:
+    """torchtitan's JSON lists every part of every layer, which takes more than other files may."""
+    if path.suffix == ".json" and _is_file(path) and path.stat().st_size in _LARGE_DUMP:
+        text = read_text(path, _LARGE_DUMP.stop)
+        if '"hf_assets_path"' in text:
+            return parse_document(text, str(path), path.suffix)
+    return load_document(path)
 
 
 def load_named(reference: str, beside: Source) -> Source | None:
@@ -103,4 +113,6 @@ def _recognised(name: str, data: Mapping[str, Any], path: Path | None) -> Source
     if isinstance(data.get("job"), Mapping) and ("verdict" in data or "measured" in data):
         return Source(name, JOB, data["job"], path)  # a saved answer, or a run
     refuse_unread_config(name, data)
-    return Source(name, format_of(data), data, path)
+    kind = format_of(data)
+    is_dump = kind in DUMPS or (kind == "torchtitan" and name.endswith(".json"))
+    return Source(name, kind, data, path, is_dump=is_dump)

@@ -18,24 +18,38 @@ _LEGACY = ("use_legacy_models", "deepspeed", "DDP_impl", "data_impl", "checkpoin
 _SCALINGS = {"mxfp8": "mx", "blockwise": "block"}
 _BF16_LAYERS = ("num_layers_at_start_in_bf16", "num_layers_at_end_in_bf16")
 
-_HARMLESS = r"""ENV_VARS TEST_\w+ LAUNCHER METRICS MODE \w+_SCRIPT \w*(log|tensorboard|wandb)_\w+
-log\w+ lr lr_\w+ \w+_lr adam_\w+ weight_decay clip_grad seed init_\w+ \w*(ckpt|checkpoint)\w* load
-save save_\w+ async_\w+ no_(load|save)_\w+ finetune \w*data_\w*path mock_data split num_workers
-dataloader_\w+ tokenizer_\w+ tiktoken_\w+ \w+_file vocab_extra_ids train_(iters|samples|tokens)
-eval_(iters|interval) exit_\w+ distributed_(backend|timeout_minutes) use_mcore_models manual_gc\w*
-no_mmap_bin_files high_priority_stream_groups no_check_for_nan\w+ check_\w+ rerun_mode
-rotary_\w+ \w*rope_scaling\w* mscale\w* norm_epsilon apply_layernorm_1p attention_softmax_in_fp32
-apply_query_key_layer_scaling calculate_per_token_loss eod_mask_loss reset_\w+ profile\w*
-moe_(router_\w+|aux_loss_coeff|z_loss_coeff|permute_fusion|deepep_num_sms|flex_\w+)
-moe_(hybridep_\w+|shared_expert_(gate|overlap)) mtp_loss_\w+ enable_experimental te_rng_tracker
-overlap_param_gather\w* ddp_\w+ fp8_(amax_\w+|margin) \w*loss_scale\w* hysteresis override_\w+
-(bias_activation|apply_rope)_fusion cross_entropy_fusion_impl empty_unused_memory_level timing_\w+
+_HARMLESS = r"""ENV_VARS TEST_\w+ LAUNCHER METRICS MODE \w+_SCRIPT (no_)?log_\w+ logging_level
+(tensorboard|wandb|timing_log)_\w+ \w+_log_interval lr lr_(decay|warmup|wsd)_\w+ (decoupled_)?min_lr
+decoupled_lr adam_(beta\d|eps) weight_decay clip_grad seed init_method\w*
+init_model_with_meta_device
+(no_|async_|dist_|auto_detect_|non_persistent_(local_|global_)?)?ckpt_\w+ use_dist_ckpt load save
+use_persistent_ckpt_worker pretrained_checkpoint use_checkpoint_opt_param_scheduler finetune
+save_(retain_)?interval async_(save|strategy) no_(load|save)_(optim|rng) mock_data split num_workers
+(train_|valid_|test_|per_split_)?data_(args_|cache_)?path (vocab|merge)_file tiktoken_\w+
+dataloader_(type fast_cache_load defer_npy_index_mmap) tokenizer_\w+ vocab_extra_ids
+train_(iters|samples|tokens) eval_(iters|interval) exit_\w+ distributed_(backend|timeout_minutes)
+use_mcore_models manual_gc(_eval|_interval)? no_mmap_bin_files high_priority_stream_groups
+no_check_for_nan_in_loss_and_grad check_(for|weight_hash)_\w+ rerun_mode mscale(_all_dim)?
+rotary_(base percent interleaved scaling_factor seq_len_interpolation_factor) norm_epsilon
+use_rope_scaling rope_scaling_factor apply_layernorm_1p attention_softmax_in_fp32
+apply_query_key_layer_scaling calculate_per_token_loss eod_mask_loss
+reset_(attention_mask|position_ids) profile(_ranks|_step_start|_step_end)?
+moe_router_(bias_update_rate dtype enable_expert_bias force_load_balancing fusion group_topk
+load_balancing_type num_groups pre_softmax score_function topk_(limited_devices|scaling_factor)
+padding_for_(fp8|quantization)) moe_(aux_loss_coeff z_loss_coeff permute_fusion per_layer_logging
+(deepep|hybridep|flex_dispatcher)_num_sms flex_dispatcher_backend shared_expert_(gate|overlap))
+mtp_loss_scaling_factor enable_experimental te_rng_tracker
+overlap_param_gather(_with_optimizer_step)? ddp_(average_in_collective bucket_size num_buckets
+pad_buckets_for_high_nccl_busbw) fp8_(amax_compute_algo amax_history_len margin)
+(initial_|min_)?loss_scale(_window)? hysteresis override_(opt_param|lr)_scheduler
+(bias_activation|apply_rope)_fusion cross_entropy_fusion_impl empty_unused_memory_level
 disable_gloo_process_groups use_tp_pp_dp_mapping trust_remote_code max_position_embeddings
-verify_integrity muon_\w+ \w+_logging fim_\w+ straggler_\w+ no_masked_softmax_fusion
-bert_no_binary_head mask_prob short_seq_prob data_impl inference_max_seq_length nproc_per_node
-nnodes node_rank master_\w+ no_pipeline_parallel no_query_key_layer_scaling no_data_sharding
-rope_type moe_(loss_coeff|min_capacity|eval_capacity_factor) create_moe_param_group epochs
-(train|valid)_data apply_wd_to_\w+ tp_comm_overlap_cfg repeated_dataloader
+verify_integrity muon_(momentum nesterov scale_mode extra_scale_factor coefficient_type num_ns_steps
+no_split_qkv) fim_\w+ straggler_\w+ no_masked_softmax_fusion bert_no_binary_head mask_prob
+short_seq_prob data_impl inference_max_seq_length nproc_per_node nnodes node_rank master_\w+
+no_pipeline_parallel no_query_key_layer_scaling no_data_sharding rope_type
+moe_(loss_coeff|min_capacity|eval_capacity_factor) create_moe_param_group epochs (train|valid)_data
+apply_wd_to_qk_layernorm tp_comm_overlap_cfg repeated_dataloader
 cuda_graph_(modules|scope|warmup_steps) use_fused_weighted_squared_relu fp4_recipe
 reuse_grad_buf_for_mxfp8_param_ag"""
 

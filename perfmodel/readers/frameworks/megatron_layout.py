@@ -4,7 +4,7 @@ import re
 
 from perfmodel.readers.config_keys import ConfigKeys, Unmodelled, is_on
 from perfmodel.readers.frameworks import fsdp
-from perfmodel.readers.frameworks.choices import GROUPED
+from perfmodel.readers.frameworks.choices import GROUPED, TARGETS
 from perfmodel.readers.frameworks.megatron_layers import HYBRID, hybrid_stages
 from perfmodel.readers.merge import (
     CHUNKS,
@@ -35,6 +35,12 @@ COUNTED_ENDS = ("account_for_embedding_in_pipeline_split", "account_for_loss_in_
 OLD_RECOMPUTE = ("recompute_activations", "moe_layer_recompute")
 DISPATCHERS = {"allgather": "all-gather", "alltoall": "all-to-all", "flex": "deepep"}
 _STRATEGIES = {"no_shard": 0, "optim": 1, "optim_grads": 2, "optim_grads_params": 3}
+_LINEARS = {
+    "linear_qkv": ("q", "k", "v"),
+    "linear_proj": ("o",),
+    "linear_fc1": ("gate", "up"),
+    "linear_fc2": ("down",),
+}
 # Arguments that hold only beside certain layouts, batches or recomputation.
 _DEPENDENT = """checkpoint_activations distribute_saved_activations tp_comm_overlap deepspeed
 overlap_param_gather overlap_param_gather_with_optimizer_step fp8_param_gather fp4_param_gather
@@ -59,6 +65,7 @@ _UNMODELLED: Unmodelled = {
         "overlap_moe_expert_parallel_comm": "the experts' traffic runs beside compute",
         "deterministic_mode": "deterministic kernels are slower",
     },
+    None: {"use_checkpoint_args use_mp_args_from_checkpoint_args": "the checkpoint has its own"},
 }
 
 
@@ -105,6 +112,16 @@ def read_layout(config: ConfigKeys) -> None:
     _read_stages(config)
     _read_recomputation(config)
     config.unmodelled_by_effect(_UNMODELLED)
+
+
+def read_adapted(config: ConfigKeys, section: str) -> None:
+    """The fields of Megatron-Bridge's `LoRA`."""
+    config.take("training.lora_dropout", f"{section}dropout")
+    names = config.words(key := f"{section}target_modules")
+    if names and {*names} < _LINEARS.keys():
+        config.put(TARGETS, [role for name in names for role in _LINEARS[name]], key)
+    else:
+        config.put(TARGETS, "all-linear", key)
 
 
 def _read_recomputation(config: ConfigKeys) -> None:

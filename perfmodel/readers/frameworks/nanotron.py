@@ -34,7 +34,8 @@ lighteval s3_upload doremi model\.(init_method|make_vocab_size_divisible_by)
 tokens\.(train_steps|val_check_interval|limit_\w+) parallelism\.tp_recompute_allgather
 optimizer\.(clip_grad|learning_rate_scheduler|weight_decay\w*|(optimizer_factory\.)?adam_\w+)
 model\.model_config\.(\w+_token_id|initializer_range|is_\w+_config|max_position_embeddings)
-model\.model_config\.(pretraining_tp|rms_norm_eps|rope_\w+|use_cache|hidden_act|z_loss_\w+|_\w+)
+model\.model_config\.(pretraining_tp|rms_norm_eps|rope_\w+|use_cache|hidden_act|z_loss_\w+)
+model\.model_config\._(use_(qkv_packed|doc_masking)|fused_(rotary_emb|rms_norm))
 model\.model_config\.(no_rope_layer|log_attn_probs|moe_config\.(router\w+|token_dispatcher_type))"""
 
 
@@ -75,6 +76,9 @@ def _read(config: ConfigKeys) -> None:
         config.unmodelled(
             "parallelism.tp_recompute_allgather", "gathered activations are kept", memory="more"
         )
+    for key in (f"{_MODEL}_fused_rotary_emb", f"{_MODEL}_fused_rms_norm"):
+        if config.flag(key) is False:
+            config.unmodelled(key, "an unfused kernel", memory="more")
     config.draft.unchecked.append("loading a checkpoint, and saving one")
 
 

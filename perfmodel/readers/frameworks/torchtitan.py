@@ -49,20 +49,31 @@ _FLAVORS = {
     "deepseek_v3-671b": "deepseek-v3",
 }
 _DEBUG_LLAMA = {"family": "llama", "layers": 6, "hidden": 256, "heads": 16, "vocab": 2048}
-_HARMLESS = r"""job profiling metrics lr_scheduler checkpoint comm debug memory_estimation
-validation model\.(hf_assets_path|tokenizer_path|print_after_conversion) quantize float8 mx
+_HARMLESS = r"""profiling metrics lr_scheduler checkpoint memory_estimation
+job\.(config_file dump_folder description print_(args|config) save_config_file use_for_\w+_test)
+comm\.(\w+_timeout_seconds trace_buf_size save_traces_\w+)
+debug\.(seed deterministic_warn_only moe_force_load_balance)
+validation\.(dataset(_path)? local_batch_size freq steps dataloader)
+model\.(hf_assets_path|tokenizer_path|print_after_conversion)
+(quantize\.(linear|grouped_mm)\.)?(float8|mx)\.(enable_fsdp_float8_all_gather recipe_name
+precompute_float8_dynamic_scale_for_fsdp (filter_)?fqns moe_fqns_prototype \w+_kernel_choice)
 compile\.backend optimizer\.(lr|beta\d|eps|weight_decay)
 activation_checkpoint\.(early_stop|preserve_rng_state)
-training\.(dataset\w*|max_norm|steps|warmup_steps|gc_\w+|seed|dataloader) fault_tolerance
+training\.(dataset(_path)?|max_norm|steps|warmup_steps|gc_(freq|debug)|seed|dataloader)
+fault_tolerance\.(process_group(_timeout_ms)? replica_id group_size min_replica_size)
 \w+\.context_parallel_(load_balancer|rotate_method)"""
 
 
 def _read(config: ConfigKeys) -> None:
     _read_model(config)
+    read_training(config)
+    read_recomputation(config)
+
+
+def read_training(config: ConfigKeys) -> None:
     config.take("training.seq_len", "training.seq_len", default=2048)
     _read_layout(config)
     _read_precision(config)
-    _read_recomputation(config)
     choices.read_optimizer(config, "optimizer.name")
     config.take("training.optimizer_impl", "optimizer.implementation")
     if (fused := config.flag("optimizer.fused")) is not None:
@@ -73,6 +84,10 @@ def _read(config: ConfigKeys) -> None:
     _read_compile(config)
     if config.flag("validation.enable", "validation.enabled"):
         config.take("training.eval_batch", "validation.local_batch_size", default=8)
+        if (config.number("validation.seq_len") or 0) > (config.number("training.seq_len") or 2048):
+            config.unmodelled("validation.seq_len", "taken as training's length", memory="more")
+    config.skip("validation.seq_len")
+    config.unmodelled_if_on({"debug.deterministic": "such kernels are slower"}, memory="none")
     config.draft.unchecked.append("saving a checkpoint")
 
 
@@ -169,7 +184,7 @@ def _read_precision(config: ConfigKeys) -> None:
         config.unmodelled("model.converters", "what these converters do")
 
 
-def _read_recomputation(config: ConfigKeys) -> None:
+def read_recomputation(config: ConfigKeys) -> None:
     modes = {mode: mode for mode in ("none", "selective", "full", "memory_budget")}
     mode = config.choice(modes, MODE)
     if mode == "memory_budget":

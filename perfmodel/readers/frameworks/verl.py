@@ -4,7 +4,12 @@ from msgspec.structs import replace
 
 from perfmodel.readers.config_keys import ConfigKeys, Format, Unmodelled
 from perfmodel.readers.frameworks import adapters, choices, images
-from perfmodel.readers.frameworks.megatron_layout import DISPATCHER, read_layout, settle_layout
+from perfmodel.readers.frameworks.megatron_layout import (
+    DISPATCHER,
+    read_adapted,
+    read_layout,
+    settle_layout,
+)
 from perfmodel.readers.frameworks.verl_batches import GROUP, settle_batches
 from perfmodel.readers.frameworks.verl_config import (
     ACTOR,
@@ -48,12 +53,6 @@ _DTYPES = {
     **dict.fromkeys(("fp32", "float32"), "fp32"),
     **dict.fromkeys(("bf16", "bfloat16"), "bf16"),
     **dict.fromkeys(("fp16", "float16"), "fp16"),
-}
-_MEGATRON_MODULES = {
-    "linear_qkv": ("q", "k", "v"),
-    "linear_proj": ("o",),
-    "linear_fc1": ("gate", "up"),
-    "linear_fc2": ("down",),
 }
 _PATH, _ESTIMATOR = f"{MODEL}path", "algorithm.adv_estimator"
 _USUAL_LENGTH, _USUAL_SEQUENCES = 512, 256
@@ -213,11 +212,7 @@ def _read_megatron(config: ConfigKeys) -> None:
             config.skip(key)  # the reference is laid out as the policy is
     config.skip(f"{MODEL}enable_gradient_checkpointing", "optimizer_offload_fraction")
     if _read_rank(config, f"{MODEL}lora.rank", f"{MODEL}lora.adapter_path"):
-        config.take("training.lora_dropout", f"{MODEL}lora.dropout")
-        names = config.words(key := f"{MODEL}lora.target_modules")
-        if names and {*names} < _MEGATRON_MODULES.keys():
-            roles = [role for name in names for role in _MEGATRON_MODULES[name]]
-            config.put(choices.TARGETS, roles, key)
+        read_adapted(config, f"{MODEL}lora.")
         if config.word(key := f"{MODEL}lora.type") not in ("", "lora", "vlm_lora"):
             config.unmodelled(key, "taken as plain LoRA", memory="more")
 
