@@ -61,6 +61,8 @@ def resolve(files, job):
         "generation.offload": {"any": [kinds, [*kinds[1::-1], *kinds[2:]]]},
     }
     found |= _megatron(engine) if is_megatron else _fsdp(actor, model)
+    if model.lora_adapter_path:  # the rank is in that file
+        del found["training.lora_rank"]
     if not actor.use_dynamic_bsz:
         found["training.global_batch"] = actor.ppo_mini_batch_size * rollout.n
         if actor.ppo_micro_batch_size_per_gpu:

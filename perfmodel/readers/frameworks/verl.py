@@ -26,10 +26,12 @@ from perfmodel.readers.frameworks.verl_keys import (
     FSDP_SPELLINGS,
     LENGTHS,
     MEGATRON_SPELLINGS,
+    MOVED,
     NODE_COUNT,
     OF_VLLM,
     PER_NODE,
     ULYSSES,
+    megatron_companions,
     refusals,
 )
 from perfmodel.readers.merge import (
@@ -219,7 +221,7 @@ def _read_megatron(config: ConfigKeys) -> None:
 
 def _read_between_phases(config: ConfigKeys, section: str, *, reference: bool) -> None:
     moved = [kind for kind, key in BETWEEN_PHASES.items() if config.flag(section + key)]
-    config.put("generation.offload", moved + ["reference"] * reference, f"{section}param_offload")
+    config.put(MOVED, moved + ["reference"] * reference, f"{section}param_offload")
 
 
 def _read_rank(config: ConfigKeys, rank: str, path: str) -> bool:
@@ -304,6 +306,7 @@ _MEGATRON = replace(
     _FSDP,
     framework="megatron",
     spellings=MEGATRON_SPELLINGS,
+    companions=megatron_companions,
     choices={ENGINE: ("megatron",), LOSS: ("fused", "chunked")},
 )
 FORMAT = replace(_FSDP, backends={"megatron": _MEGATRON})

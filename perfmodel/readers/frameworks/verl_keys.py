@@ -15,6 +15,7 @@ from perfmodel.readers.frameworks.verl_config import (
     FSDP,
     MEGATRON,
     MODEL,
+    REF,
     ROLLOUT,
     STRATEGY,
     TRANSFORMER,
@@ -50,6 +51,7 @@ OF_VLLM = {
     "generation.memory_fraction": (f"{ROLLOUT}gpu_memory_utilization", 0.5),
     "generation.tp": (f"{ROLLOUT}tensor_model_parallel_size", 2),
 }
+MOVED = "generation.offload"
 BETWEEN_PHASES = {"optimizer": "optimizer_offload", "params": "param_offload"}
 
 
@@ -85,11 +87,15 @@ def _update_keys(job: Job, _: Draft) -> Keys:
     return {MINI: job.training.global_batch // job.generation.samples_per_prompt}
 
 
-def _between_phases(section: str) -> Spelling:
-    return lambda job, _: {
-        section + key: kind in value_of(job, "generation.offload")
-        for kind, key in BETWEEN_PHASES.items()
-    }
+def _between_phases(section: str, **more: str) -> Spelling:
+    keys = {kind: section + key for kind, key in BETWEEN_PHASES.items()} | more
+    return lambda job, _: {key: kind in value_of(job, MOVED) for kind, key in keys.items()}
+
+
+def megatron_companions(_: Job, change: Keys) -> Keys:
+    """Unless it is told otherwise, the reference goes to the host when the policy does."""
+    moved = change.get(MOVED, ())
+    return {MOVED: tuple(sorted({*moved, "reference"}))} if "params" in moved else {}
 
 
 def _recompute_keys(job: Job, _: Draft) -> Keys:
@@ -114,7 +120,7 @@ _SHARED: dict[str, Spelling] = {
 }
 FSDP_SPELLINGS: dict[str, Spelling] = {
     **_SHARED,
-    "generation.offload": _between_phases(FSDP),
+    MOVED: _between_phases(FSDP),
     "parallel.cp": " ".join(ULYSSES),
     ENGINE: lambda job, _: {STRATEGY: job.parallel.engine.removesuffix("1")},
     ZERO: lambda job, _: {f"{FSDP}reshard_after_forward": job.parallel.zero == 3},
@@ -130,7 +136,7 @@ FSDP_SPELLINGS: dict[str, Spelling] = {
 }
 MEGATRON_SPELLINGS: dict[str, Spelling] = {
     **_SHARED,
-    "generation.offload": _between_phases(MEGATRON),
+    MOVED: _between_phases(MEGATRON, reference=f"{REF}megatron.param_offload"),
     **{f"parallel.{field}": MEGATRON + key for field, key in SIZES.items()},
     "parallel.sp": lambda job, _: {
         f"{MEGATRON}sequence_parallel": job.parallel.sp or job.parallel.tp == 1
