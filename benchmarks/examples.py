@@ -57,7 +57,7 @@ LORA = (
     r"(adapter|finetuning_type|tuner_type|train_type|name)\W+q?lora\b|\blora_r(ank)?\W+[1-9]"
     r"|get_peft_model\(|LoraConfig\(|use_peft|\bswift (sft|pt|rlhf) +\\?\s*--"
 )
-NOT_LORA = r"(finetuning|tuner|train)_type\W+(full|freeze)|^adapter:\s*$|full_finetuning\W+True"
+NOT_LORA = r"(finetuning|tuner|train)_type\W+(?!\w*lora)\w|^adapter:\s*$|full_finetuning\W+True"
 
 
 class Outcome(Struct, frozen=True):
@@ -95,15 +95,15 @@ def examples_in(folder: Path, left_out: Counter[str]) -> Iterator[tuple[Path, st
 
 
 def outcome_of(path: Path, code: str) -> Outcome:
-    answer = own = _answer(path, None)
-    for model in STAND_INS:
-        if isinstance(answer, InvalidJob):
-            answer = _answer(path, model)
-    if isinstance(answer, InvalidJob):
-        return Outcome(path, False, False, False, _reason(_answer(path, STAND_INS[0]), path))
     is_lora = _has(LORA, code) and not _has(NOT_LORA, code)
-    is_full = answer.job.training.method == "full"
-    return Outcome(path, answer is own, True, is_lora and is_full, _reason(own, path))
+    reasons: list[str] = []
+    for model in (None, *STAND_INS):
+        answer = _answer(path, model)
+        if isinstance(answer, Answer):
+            as_full = is_lora and answer.job.training.method == "full"
+            return Outcome(path, not reasons, True, as_full, reasons[0] if reasons else "")
+        reasons.append(first_line(answer).replace(f"{path}: ", ""))
+    return Outcome(path, False, False, False, reasons[1])
 
 
 def _answer(path: Path, model: str | None) -> Answer | InvalidJob:
@@ -118,12 +118,6 @@ def _answer(path: Path, model: str | None) -> Answer | InvalidJob:
         if not re.search(r"GPU|gpus", str(answer)):
             break
     return refusals[0]
-
-
-def _reason(outcome: Answer | InvalidJob, path: Path) -> str:
-    if isinstance(outcome, Answer):
-        return ""
-    return first_line(outcome).replace(f"{path}: ", "").replace(str(path), "the file")
 
 
 def _kind(reason: str) -> str:

@@ -51,7 +51,8 @@ _UNREAD = (
     Unread("ColossalAI", command=r"\bcolossalai run\b"),
     Unread(
         "MaxText",
-        "base_emb_dim base_num_decoder_layers per_device_batch_size+base_config logical_axis_rules",
+        "base_emb_dim base_num_decoder_layers "
+        "per_device_batch_size+base_config use_sft+base_config logical_axis_rules",
         r"\b[mM]ax[tT]ext[./](\w+[./]){0,3}train\b",
     ),
     Unread("prime-rl", "orchestrator max_steps+ckpt max_steps+model.name+data", r"\buv run \w+ @"),
@@ -60,13 +61,13 @@ _UNREAD = (
     Unread(
         "kohya's sd-scripts",
         "cache_latents enable_bucket network_module bucket_reso_steps general+datasets",
-        r"--(network_module|cache_latents|enable_bucket)\b",
+        r"--(network_module|enable_bucket)\b",
         _TRACE_IT,
     ),
     Unread(
         "diffusers",
         "_diffusers_version instance_prompt pretrained_model_name_or_path+resolution",
-        r"--(instance_prompt|validation_prompt|snr_gamma|center_crop|random_flip)\b",
+        r"--(instance_prompt|snr_gamma)\b|\btrain_(text_to_image|dreambooth|controlnet)",
         _TRACE_IT,
     ),
     Unread("mergekit", "merge_method gate_mode+experts", r"\bmergekit-\w+ ", _NO_TRAINING),
