@@ -118,3 +118,15 @@ def test_a_scripts_pixel_limit_and_frozen_tower(saved, understood):
 def test_no_harmless_pattern_swallows_a_key_that_only_begins_alike(saved, understood, keys):
     draft = understood(saved({"model_name_or_path": "gpt2", **keys}))
     assert "unknown to perfmodel" in draft.unmodelled[0]
+
+
+def test_a_script_with_its_own_switch_for_adapters_decides_the_dtype(saved, understood):
+    config = {"model_name_or_path": "gpt2", "packing": True, "bf16": True, "use_peft_lora": True}
+    questions = understood(saved(config)).open_questions
+    assert any("which dtype" in question.text for question in questions)
+
+
+def test_a_ratio_keeps_the_plan_at_stage_3(files):
+    paths = (files / "trl-full-8b.yaml", files / "ds-ratio.json")
+    found = perfmodel.plan(*paths, gpu="B200", gpus=2).candidates
+    assert {each.job.parallel.zero for each in found} == {3}

@@ -58,7 +58,7 @@ max_tool_calling_iterations vllm_importance_sampling_(correction|mode|clip_max|c
 vllm_server_(base_url|host|port|timeout) vllm_group_port vllm_model_impl vllm_enable_prefix_caching
 vllm_(structured_outputs|guided_decoding)_regex log_(completions|multimodal|unique_prompts)
 log_completions_hub_repo num_completions_to_print wandb_log_unique_prompts sync_ref_model
-ref_model_(mixup_alpha|sync_steps) shuffle_dataset disable_dropout"""
+ref_model_(mixup_alpha|sync_steps) shuffle_dataset disable_dropout log_rollout_offpolicy_metrics"""
 
 
 class GrpoKeys(Struct, frozen=True, kw_only=True):

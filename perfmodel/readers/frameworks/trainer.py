@@ -254,6 +254,10 @@ def refusals(job: Job) -> Iterator[str]:
         yield "FlashAttention before Ampere"
     if job.parallel.tp > 1 and is_zero3(job):
         yield "tensor parallelism under ZeRO-3"
+    if job.training.offload_fraction < 1 and not is_zero3(job):
+        yield "an offloading ratio outside ZeRO-3"
+    if job.training.half_states and not (job.parallel.engine == "deepspeed" and job.parallel.zero):
+        yield "16-bit optimizer states outside ZeRO"
 
 
 def quantization_keys(job: Job) -> Keys:

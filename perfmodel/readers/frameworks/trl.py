@@ -255,16 +255,18 @@ def _finish(config: ConfigKeys, draft: Draft) -> None:
     if config.draft.fields.get("training.objective") == "grpo":
         trl_methods.settle_online(config, draft)
     trainer.question_sharding(config, draft, "Sharding is set in the accelerate or DeepSpeed file")
-    if _is_trl(config):
-        if RECOMPUTE not in draft.origins and RECOMPUTE not in config.given:
-            config.ask(
-                "gradient_checkpointing is left out: TRL turns it on since August 2025, and "
-                "older versions and the plain Trainer don't. Write it out.",
-                {RECOMPUTE: "none", **({LOSS: "standard"} if LOSS in config.defaults else {})},
-            )
-        return
-    draft.formats[0] = "trainer"
-    if LOAD not in fields and fields.get(PRECISION) in ("bf16", "fp16", "fp32"):
+    trl = _is_trl(config)
+    if not trl:
+        draft.formats[0] = "trainer"
+    elif RECOMPUTE not in draft.origins and RECOMPUTE not in config.given:
+        config.ask(
+            "gradient_checkpointing is left out: TRL turns it on since August 2025, and "
+            "older versions and the plain Trainer don't. Write it out.",
+            {RECOMPUTE: "none", **({LOSS: "standard"} if LOSS in config.defaults else {})},
+        )
+    loads_itself = not trl or config.key(*ADAPTED[1:])  # and not through TRL's ModelConfig
+    is_open = LOAD not in fields or (LOAD in config.defaults and LOAD not in draft.origins)
+    if loads_itself and is_open and fields.get(PRECISION) in ("bf16", "fp16", "fp32"):
         config.ask(
             "The script decides in which dtype the weights are loaded. "
             f"Give it with --set {LOAD}=bf16 or fp32.",
