@@ -36,7 +36,7 @@ def read_fsdp(config: ConfigKeys, version: int, by_trainer: bool = False) -> Non
     options = config.words("fsdp")
     versions = ("fsdp_version", *_keys("version"))
     engine = config.choice({"1": "fsdp1", "2": "fsdp2"}, *versions) or f"fsdp{version}"
-    strategies = (*_keys("sharding_strategy"), *_keys("reshard_after_forward"))
+    strategies: tuple[str, ...] = (*_keys("sharding_strategy"), *_keys("reshard_after_forward"))
     strategies = strategies[::-1] if engine == "fsdp2" else strategies
     offloads: tuple[str, ...] = (*_keys("offload_params"), *_keys("cpu_offload"))
     if by_trainer:
