@@ -33,15 +33,12 @@ class OwnFiles:
         self.given = [parts[-1] for parts in loaded]
         self.config = next(source for source in self.sources if source.name == self.draft.name)
         self.main = next(parts[-1] for parts in loaded if self.config in parts)
-        if python_at(self.main.name):
-            raise InvalidJob(
-                f"{self.main.name}: perfmodel never rewrites Python. `perfmodel plan` names the "
-                "arguments to change, and `perfmodel run -- python SCRIPT` measures it as it is."
-            )
-        self._texts = {path_of(source): read_text(path_of(source)) for source in self._all()}
+        paths = [path_of(source) for source in self._all()]
+        self._texts = {path: read_text(path) for path in paths if not python_at(path)}
 
     def values(self) -> Keys:
         """The keys of the main format and of the launchers' files, as `write` takes them."""
+        self._refuse_python()
         found: Keys = {}
         for source in self._all():
             if source in self._configs():
@@ -56,6 +53,7 @@ class OwnFiles:
         Any other file that changes is written beside it, and is named by the copies in place of
         its original. Returns the copies by their originals.
         """
+        self._refuse_python()
         edits: dict[Path, Keys] = {path_of(self.main): {}}
         for key, value in keys.items():
             file, _, name = key.rpartition(": ")
@@ -91,6 +89,13 @@ class OwnFiles:
             else:
                 sources.append([replace(load(copy), name=source.name, path=path)])
         return sources
+
+    def _refuse_python(self) -> None:
+        if python_at(self.main.name):
+            raise InvalidJob(
+                f"{self.main.name}: perfmodel never rewrites Python. `perfmodel plan` names the "
+                "arguments to change, and `perfmodel run -- python SCRIPT` measures it as it is."
+            )
 
     def _all(self) -> list[Source]:
         """Each file once, under the name by which a draft knows it."""

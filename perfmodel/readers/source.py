@@ -44,6 +44,8 @@ def load(source: str | os.PathLike[str] | Mapping[str, Any]) -> Source:
     name, path = os.fspath(source), _expanded(source)
     if _is_file(path / "config.json"):
         path = path / "config.json"
+    if python_at(path):
+        raise InvalidJob(f"{name}: Python that another file names is not read. Give it by itself.")
     return _recognised(name, _document(path), path.absolute())
 
 

@@ -40,8 +40,9 @@ def main():
 if __name__ == "__main__":
     main()
 """
-ARGUMENTS = """model args script launcher images max_seq_length resize data_collator dtype peft_config
-model_init_kwargs modules_to_save max_completion_length max_prompt_length dest action"""
+ARGUMENTS = """model args script launcher images max_seq_length resize data_collator dtype
+peft_config model_init_kwargs modules_to_save max_completion_length max_prompt_length dest
+action"""
 UNSLOTH = """from unsloth import FastLanguageModel, FastVisionModel
 from trl import *
 model, tokenizer = FastLanguageModel.from_pretrained("{name}", {load})
@@ -169,6 +170,7 @@ def test_adapters_are_found_with_pefts_defaults(saved, understood, script):
         sft(more="peft_config=LoraConfig() if small() else None"),
         sft("if small():\n    model = get_peft_model(model, LoraConfig())"),
         sft("model = adapt(model, LoraConfig())"),
+        sft("def f(m):\n if big():\n  return m\n return get_peft_model(m, LoraConfig())\nf(model)"),
         sft("config = LoraConfig()\nadapt(model, config)"),
         sft("model = PeftModel.from_pretrained(model, 'adapter', is_trainable=True)"),
         sft(load="model = build()\n"),
@@ -185,6 +187,12 @@ def test_only_the_trained_model_counts(saved, understood):
     other += "judge.gradient_checkpointing_enable()\nmodel = torch.compile(model)"
     script = sft(other, "gradient_checkpointing=False")
     understood(saved(script, "dpo.py"), method="full", recompute="none", compile=True, layers=32)
+
+
+def test_a_scripts_own_fields_count_only_where_it_uses_them(saved, understood):
+    own = "class SFTConfig(SFTConfig):\n    bits: str = 'bf16'\n    optim: str = 'adafactor'"
+    script = sft(own, load=LOAD.replace(")", ", device_map={'': 0})"))
+    assert understood(saved(script, "a.py"), optimizer="adafactor").unmodelled == []
 
 
 def test_the_trainers_class_says_the_objective(saved, understood):
@@ -282,7 +290,7 @@ def test_a_script_reads_the_same_however_it_is_saved(saved, encoding):
             "f0 = lambda: 1\n"
             + "".join(f"f{n + 1} = lambda: f{n}() + f{n}()\n" for n in range(25))
             + "f25()",
-            "200,000 steps",
+            "100,000 steps",
         ),
     ],
     ids=range(9),
@@ -295,7 +303,7 @@ def test_what_cannot_be_read_is_refused_by_name(saved, text, message):
 def test_a_script_is_never_run_or_rewritten(saved, tmp_path):
     path = saved(sft(f"open({str(tmp_path / 'ran')!r}, 'w')"), "a.py")
     with pytest.raises(InvalidJob, match="never rewrites Python"):
-        OwnFiles([load_all(path)], {})
+        OwnFiles([load_all(path)], {}).write({"bf16": True}, tmp_path / "copy.py")
     assert list(tmp_path.iterdir()) == [path]
 
 

@@ -156,6 +156,9 @@ def finish_as_trl(config: ConfigKeys, draft: Draft, limit: tuple[str, int] | Non
     follows_card = config.flag("script.asks_for_bf16") and PRECISION not in config.given
     if follows_card and gpu and not gpu.bf16 and fields.get(PRECISION) == "bf16":
         fields[PRECISION] = "fp16"
+        if "fp16" not in config.values and config.format.framework != "unsloth":
+            text = "The script asks for bf16, which this GPU lacks, and may then use fp32."
+            config.ask(text, {PRECISION: "fp32", LOAD: "fp32"})
     is_spread = config.word("device_map").startswith(("auto", "balanced", "sequential", "unsloth"))
     if is_spread and str(fields.get("hardware.gpus", 1)) != "1":
         config.unmodelled("device_map", "one copy is spread over the GPUs", memory="less")

@@ -5,7 +5,7 @@ Where only the run can choose a branch, each is followed, and what they set diff
 
 import ast
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from perfmodel.readers.scripts.python_library import Library
@@ -26,7 +26,7 @@ from perfmodel.readers.scripts.python_values import (
     truth_of,
 )
 
-MOST_STEPS = 200_000
+MOST_STEPS = 100_000
 _ABSENT = object()
 _GLOBALS = "global names"  # in a function's scope, under a name that no variable can have
 _RETURNED = "returned values"
@@ -42,7 +42,7 @@ class Flow:
         self.calls: list[Call] = []
         self.library = Library(self)
         self.module: Scope = {"__name__": "__main__"}
-        self.doubt: str | None = None  # the condition of the branch that is being followed
+        self.doubts: tuple[str, ...] = ()  # the conditions on which this place is reached
         self.place = ""
         self._scopes = [self.module]
         self._cell = ""
@@ -138,7 +138,7 @@ class Flow:
                 self._scopes[0].setdefault(_RETURNED, []).append(value and self._value(value))
                 return True
             case ast.Raise():  # one that is certain asks for an argument, and is passed over
-                return self.doubt is not None
+                return bool(self.doubts)
             case _:
                 return self._compound(node)
         return False
@@ -173,13 +173,18 @@ class Flow:
         return False
 
     def _condition(self, test: ast.expr) -> str:
-        return f"the condition `{ast.unparse(test)[:_LONGEST_QUOTE]}` ({self.place})"
+        self.spend(size := sum(1 for _ in ast.walk(test)))
+        with suppress(ValueError):  # a number too long to print
+            if size < _LONGEST_QUOTE:
+                return f"the condition `{ast.unparse(test)[:_LONGEST_QUOTE]}` ({self.place})"
+        return f"a condition ({self.place})"
 
     def _branches(self, doubt: str, *bodies: Sequence[ast.stmt], is_loop: bool = False) -> bool:
-        outer, self.doubt = self.doubt, doubt
+        outer, returns = self.doubts, len(self._scopes[0].get(_RETURNED, ()))
         places: dict[tuple[int, Any], Scope] = {}
         outcomes, endings = [], []
         for body in bodies:
+            self.doubts = (*outer, doubt)
             start = len(self._journal)
             left: Scope = {}
             endings.append(self._block(body) and not is_loop)
@@ -190,15 +195,17 @@ class Flow:
                 if old is not _ABSENT:
                     scope[key] = old
             outcomes.append(left)
-        self.doubt = outer
+        may_have_left = len(self._scopes[0].get(_RETURNED, ())) > returns
+        self.doubts = (*outer, doubt) if may_have_left else outer
+        self.spend(len(outer))
         for at, scope in places.items():
-            self.spend(len(bodies))
             is_local = scope is self._scopes[0] and not all(endings)
             values = [
                 left.get(at, scope.get(at[1], _ABSENT))
                 for left, ends in zip(outcomes, endings, strict=True)
                 if not (ends and is_local)
             ]
+            self.spend(len(bodies) + sum(size_of(value) or 0 for value in values))
             if is_local or scope is self.module:  # a variable that is not set cannot be used
                 values = [value for value in values if value is not _ABSENT]
             if values:
@@ -236,6 +243,7 @@ class Flow:
 
     def _function(self, node: ast.FunctionDef | ast.Lambda) -> Function:
         listed = node.args
+        self.spend(len(listed.posonlyargs) + len(listed.args) + len(listed.kwonlyargs))
         pairs = [
             *zip([*listed.posonlyargs, *listed.args][::-1], listed.defaults[::-1], strict=False),
             *zip(listed.kwonlyargs, listed.kw_defaults, strict=True),
@@ -293,9 +301,9 @@ class Flow:
             case ast.IfExp(test, body, orelse):
                 if (truth := truth_of(self._value(test))) is not None:
                     return self._value(body if truth else orelse)
-                outer, self.doubt = self.doubt, self._condition(test)
-                result = one_of([self._value(body), self._value(orelse)], self.doubt)
-                self.doubt = outer
+                outer, self.doubts = self.doubts, (*self.doubts, self._condition(test))
+                result = one_of([self._value(body), self._value(orelse)], self.doubts[-1])
+                self.doubts = outer
                 return result
             case ast.JoinedStr(values):
                 return self.apply("".join, self._items(values))
@@ -399,7 +407,7 @@ class Flow:
         return made
 
     def record(self, path: str, arguments: list[Any], keywords: Scope, owner: Any = None) -> Call:
-        self.calls.append(Call(path, self.place, arguments, keywords, owner, self.doubt))
+        self.calls.append(Call(path, self.place, arguments, keywords, owner, self.doubts))
         return self.calls[-1]
 
     def enter(self, function: Function, arguments: list[Any], keywords: Scope) -> Any:
@@ -415,7 +423,7 @@ class Flow:
         local |= {name: keywords[name] for name in names if name in keywords}
         if listed.kwarg:
             local[listed.kwarg.arg] = {key: keywords[key] for key in keywords.keys() - {*names}}
-        outer = self._scopes, self._cell, self.place
+        outer = self._scopes, self._cell, self.place, self.doubts
         self._scopes, self._cell = [local, *function.scopes], function.cell
         self._active.append(node)
         self._entered.add(node)
@@ -424,5 +432,5 @@ class Flow:
         else:
             results = [None] * (not self._block(node.body)) + local.get(_RETURNED, [])
         self._active.pop()
-        self._scopes, self._cell, self.place = outer
+        self._scopes, self._cell, self.place, self.doubts = outer
         return one_of(results or [None], f"the branches of a function ({self.place})")

@@ -23,6 +23,7 @@ from perfmodel.readers.scripts.python_values import (
 COMMAND_LINE = "the command line"
 # On a card without bf16, the reader turns the answer into fp16.
 ASKS_FOR_BF16 = ("is_bf16_supported", "is_bfloat16_supported", "is_torch_bf16_gpu_available")
+_ASKS_FOR_A_GPU = ("torch.cuda.is_available", "is_available")  # or of a device that is looked up
 _CALLS_ITS_ARGUMENT = frozenset({"Fire", "run", "notebook_launcher", "map"})
 _GROUPS = ("add_argument_group", "add_mutually_exclusive_group")
 _ANY_DATACLASSES = ("parse_args_into_dataclasses", "parse_args_and_config")
@@ -34,7 +35,7 @@ _SECRET = re.compile("TOKEN|KEY|SECRET|PASS", re.IGNORECASE)
 class Follower(Protocol):
     """What is needed of `Flow`."""
 
-    doubt: str | None
+    doubts: tuple[str, ...]
 
     def store(self, scope: Scope, key: Any, value: Any) -> None: ...
     def update(self, scope: Scope, more: Any) -> None: ...
@@ -87,7 +88,7 @@ class Library:
             return self._dict_method(owner, name, arguments, keywords)
         if isinstance(owner, list) and name in _CHANGES_A_LIST:
             more = {"append": arguments, "extend": first}.get(name)
-            is_plain = isinstance(more, list) and not flow.doubt
+            is_plain = isinstance(more, list) and not flow.doubts
             owner += more if more and is_plain else [flow.unknown("a list that is changed")]
             flow.spend(len(owner))
             return flow.unknown("a list")
@@ -116,7 +117,7 @@ class Library:
             given = keywords.get("args", keywords.get("fn_kwargs"))
             flow.call(first, given if type(given) is list else [], self.contents(given) or {})
         made = flow.record(path, arguments, keywords, owner)
-        return True if name in ASKS_FOR_BF16 or path == "torch.cuda.is_available" else made
+        return True if name in ASKS_FOR_BF16 or path in _ASKS_FOR_A_GPU else made
 
     def _dict_method(self, scope: Scope, name: str, arguments: list[Any], keywords: Scope) -> Any:
         flow = self._flow

@@ -98,7 +98,7 @@ class ModelCalls:
     def keys(self, arguments: Scope) -> Scope:
         """`arguments` are the trainer's, which load a model that is given by its name."""
         if self._loads:
-            loads = one_of(self._loads, self._loads[0].doubt or "a branch")
+            loads = one_of(self._loads, f"several calls of {origin_of(self._loads[0])}")
             keys = keys_of_each(loads, self._load_keys, {"model_name": loads})
         else:
             options = arguments.pop("model_init_kwargs", None) or {}
@@ -107,9 +107,9 @@ class ModelCalls:
         keys |= _quantization_keys(self._trainer.keywords.get("quantization_config"))
         for call in self._steps:
             changes = self._changes(call, keys | arguments)
-            if call.doubt and call.doubt != self._trainer.doubt:
+            if doubts := sorted({*call.doubts} - {*self._trainer.doubts}):
                 changes = {
-                    key: one_of([value, (keys | arguments).get(key)], call.doubt)
+                    key: one_of([value, (keys | arguments).get(key)], doubts[0])
                     for key, value in changes.items()
                 }
             keys |= changes
@@ -129,6 +129,8 @@ class ModelCalls:
             changed = config.attributes or config.name != "from_pretrained"
             keys["model_name"] = config if changed else config.argument(0)
         keys["dtype"] = keys.pop("torch_dtype", keys.get("dtype"))
+        if isinstance(keys.get("device_map"), dict):  # as {"": rank}, which splits nothing
+            del keys["device_map"]
         if "max_seq_length" in keys:
             keys["model_length"] = keys.pop("max_seq_length")
         if REST in keys:

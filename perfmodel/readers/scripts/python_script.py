@@ -14,6 +14,7 @@ from perfmodel.readers.scripts.python_values import (
     REST,
     Call,
     Class,
+    Function,
     Scope,
     Symbol,
     Unknown,
@@ -54,6 +55,8 @@ _MEMBER = re.compile(r".*\b(?:torch|[A-Z]\w+(?:Strategy|Names|Type|Option))\.(\w
 _NO_SETTINGS = """model args train_dataset eval_dataset tokenizer processing_class data_collator
 callbacks formatting_func compute_metrics preprocess_logits_for_metrics peft_config ref_model
 reward_funcs reward_processing_classes quantization_config model_init optimizers"""
+# A script's own fields for its model count only through the calls that it gives them to.
+_OF_MODEL = re.compile(r"bits|model_(?!init)\w+|\w*(lora|peft|load_in|dtype|target_modules)\w*")
 _MOST_LISTED = 8
 
 
@@ -63,10 +66,12 @@ def python_source(path: Path, name: str) -> Source:
     flow = Flow()
     try:
         flow.follow(cells)
+        seen = 0
         for function in flow.uncalled():  # as under a decorator that calls it
-            if not _trainers(flow.calls):
-                flow.library.parses_arguments = True
-                flow.enter(function, [], {})
+            if _trainers(flow.calls[seen:]):
+                break
+            seen, flow.library.parses_arguments = len(flow.calls), True
+            flow.enter(function, [], {})
     except PastLimit as error:
         raise InvalidJob(f"{name}: {error}. {_JOB_FILE}.") from None
     trainers = _trainers(flow.calls) or _bare_arguments(flow.calls)
@@ -136,8 +141,13 @@ def _arguments_of(trainer: Call) -> Any:
 def _settings(call: Call) -> Scope:
     if not (call.name.endswith("Trainer") or _ARGUMENTS.fullmatch(call.name)):
         return {REST: call}
-    methods = call.own_class.members if call.own_class and "Trainer" in call.name else ()
-    left_out = {*_NO_SETTINGS.split(), *methods}
+    members = call.own_class.members if call.own_class else {}
+    own = (
+        key
+        for key in members
+        if "Trainer" in call.name or isinstance(members[key], Function) or _OF_MODEL.fullmatch(key)
+    )
+    left_out = {*_NO_SETTINGS.split(), *own}
     return {key: value for key, value in call.attributes.items() if key not in left_out}
 
 

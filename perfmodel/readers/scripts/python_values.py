@@ -46,7 +46,7 @@ class Call:
     arguments: Sequence[Any] = ()
     keywords: Scope = field(default_factory=dict)
     owner: Any = None  # whose method it is
-    doubt: str | None = None  # the condition on which it is made
+    doubts: tuple[str, ...] = ()  # the conditions on which it is made
     own_class: "Class | None" = None
     attributes: Scope = field(init=False)  # the keywords, and what was assigned since
 
