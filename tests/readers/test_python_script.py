@@ -214,6 +214,7 @@ def test_the_trainers_class_says_the_objective(saved, understood):
             | {"micro_batch": 4, "grad_accum": 2, "optimizer": "adamw-8bit", "loss": "chunked"},
         ),
         ({"load": "max_seq_length=4096", "args": "max_length=1024"}, {"seq_len": 4096}),
+        ({"name": "unsloth/Qwen3-14B-bnb-4bit"}, {"double_quantization": True}),
         ({"load": "max_seq_length=4096", "more": "max_seq_length=512"}, {"seq_len": 512}),
         ({"name": "unsloth/Qwen3-14B-bnb-4bit", "load": "load_in_4bit=False"}, {"method": "lora"}),
         ({"load": "load_in_8bit=True"}, {"quantization": "int8"}),

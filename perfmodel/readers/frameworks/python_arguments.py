@@ -5,12 +5,10 @@ from collections.abc import Iterator, Mapping
 from msgspec.structs import replace
 
 from perfmodel.readers.config_keys import ConfigKeys, Keys, Spelling
-from perfmodel.readers.frameworks import adapters, choices, images, trl, trl_keys
+from perfmodel.readers.frameworks import choices, trl, trl_keys
 from perfmodel.readers.frameworks.choices import METHOD, QUANTIZATION, TARGETS
-from perfmodel.readers.frameworks.frozen import trains_weights
 from perfmodel.readers.frameworks.trl_keys import LOAD, MODULES, PARAMETERS
 from perfmodel.readers.merge import ACCUM, COMPLETION, MICRO, PRECISION, RECOMPUTE, SEQ_LEN
-from perfmodel.readers.model_choice import model_of
 from perfmodel.spec.draft import Draft
 from perfmodel.spec.errors import InvalidJob
 from perfmodel.spec.job import Job
@@ -61,7 +59,7 @@ def prepare(config: ConfigKeys) -> None:
         config.draft.unmodelled.append(text := f"{others}: only the last trainer is read")
         config.draft.effects[text] = "more"
     method = config.get(_IS_TRL)
-    values["launcher.command"] = method or "sft"
+    values["launcher.command"] = (method or "sft") + " vlm" * config.on("images")
     config.given = {OBJECTIVE: None, **config.given}  # the trainer's class has said it
     if method:
         values.setdefault("use_peft", False)
@@ -73,7 +71,7 @@ def prepare(config: ConfigKeys) -> None:
         values.setdefault("use_vllm", False)
     if config.flag("script.classifies") and method is None:
         config.put(OBJECTIVE, "classification", "model_name")
-    config.skip("script", "launcher", "images", "max_pixels", "upcast")
+    config.skip("script", "launcher", "upcast")
 
 
 def _settle_unknown(config: ConfigKeys) -> None:
@@ -140,14 +138,8 @@ def read_as_trl(config: ConfigKeys) -> None:
         config.unmodelled("ref_model", "a second model is held beside the adapters", memory="more")
 
 
-def finish_as_trl(config: ConfigKeys, draft: Draft, limit: tuple[str, int] | None) -> None:
-    """`limit` is a key that caps an image's pixels, and their number."""
+def finish(config: ConfigKeys, draft: Draft) -> None:
     kind, fields = draft.formats[0], draft.fields
-    if (model := model_of(draft)) and config.flag("images"):
-        trained = trains_weights(draft) or adapters.adapts_tower(config, draft, model, MODULES)
-        if limit:
-            images.settle_images(config, draft, model, sign="images", trained=trained, limit=limit)
-        config.values["launcher.command"] += " vlm"
     assert trl.FORMAT.finish
     trl.FORMAT.finish(config, draft)
     draft.formats[0] = kind
@@ -164,11 +156,6 @@ def finish_as_trl(config: ConfigKeys, draft: Draft, limit: tuple[str, int] | Non
         config.unmodelled("device_map", "one copy is spread over the GPUs", memory="less")
 
 
-def _finish(config: ConfigKeys, draft: Draft) -> None:
-    pixels = config.number("max_pixels")
-    finish_as_trl(config, draft, ("max_pixels", pixels) if pixels else None)
-
-
 def _method_keys(job: Job, _: Draft) -> Keys:
     """The objects to pass. None takes one away."""
     training = job.training
@@ -177,6 +164,7 @@ def _method_keys(job: Job, _: Draft) -> Keys:
     options = [f"load_in_{bits}bit=True"]
     if bits == 4:
         options += ["bnb_4bit_quant_type='nf4'", f"bnb_4bit_compute_dtype='{half}'"]
+        options += ["bnb_4bit_use_double_quant=True"] * bool(training.double_quantization)
         if job.parallel.zero > 1:  # as floats, like the other weights
             storage = "float32" if training.load_dtype == "fp32" else half
             options.append(f"bnb_4bit_quant_storage='{storage}'")
@@ -219,7 +207,7 @@ FORMAT = replace(
     trl.FORMAT,
     title="a Python script",
     read=_read,
-    finish=_finish,
+    finish=finish,
     harmless=f"{trl.FORMAT.harmless} {HARMLESS}",
     spellings=SPELLINGS,
     refusals=_refusals,

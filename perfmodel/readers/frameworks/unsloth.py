@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from perfmodel.readers.config_keys import ConfigKeys, Keys, Spelling, Unmodelled
-from perfmodel.readers.frameworks import choices, images, python_arguments, trl_keys
+from perfmodel.readers.frameworks import choices, python_arguments, trl_keys
 from perfmodel.readers.frameworks.choices import METHOD, QUANTIZATION, TARGETS
 from perfmodel.readers.frameworks.frozen import trains_weights
 from perfmodel.readers.frameworks.python_arguments import RANK
@@ -56,7 +56,7 @@ _UNMODELLED: Unmodelled = {
 }
 _HARMLESS = """random_state fix_tokenizer use_exact_model_name disable_log_stats max_lora_rank
 auto_model unsloth_force_compile fullgraph temporary_location embedding_learning_rate rope_scaling
-device_map_planner_kwargs finetune_(vision|audio)_layers unsloth_num_chunks load_in_16bit resize
+device_map_planner_kwargs finetune_(vision|audio)_layers unsloth_num_chunks load_in_16bit
 fast_inference gpu_memory_utilization unsloth_vllm_standby float32_mixed_precision"""
 
 
@@ -77,6 +77,7 @@ def _read(config: ConfigKeys) -> None:
         values["use_peft"] = values.pop("use_lora")
     fill({"model_length": _LENGTH, _CHECKPOINTING: "unsloth"})
     fill(_OF_TRL if method else {})
+    _read_images(config)
     _read_weights(config, defaults)
     if method == "grpo":
         _read_generation(config, from_data)
@@ -95,6 +96,9 @@ def _read(config: ConfigKeys) -> None:
     config.draft.fields.pop(LOSS, None)
     config.draft.origins.pop(LOSS, None)
     config.assume(LOSS, "standard" if pairs else "chunked")
+    config.defaults.pop("training.adapter_dtype", None)
+    if method == "grpo":  # it makes the logits of part of a sample at a time
+        config.assume("generation.logprob_batch", 1)
     config.unmodelled_by_effect(_UNMODELLED)
     listed = ", ".join(f"{key}: {str(value).lower()}" for key, value in defaults.items())
     config.draft.assumptions[:0] = [f"Unsloth's defaults: {listed}"] * bool(listed)
@@ -109,6 +113,7 @@ def _read_weights(config: ConfigKeys, defaults: Keys) -> None:
     elif "load_in_4bit" not in values:
         values["load_in_4bit"] = defaults["load_in_4bit"] = True
     if config.flag("load_in_4bit"):
+        values.setdefault("bnb_4bit_use_double_quant", True)
         config.draft.unchecked.append(
             "the layers that Unsloth's dynamic 4-bit checkpoints keep in 16 bits"
         )
@@ -159,6 +164,16 @@ def _read_length(config: ConfigKeys, method: str | None) -> None:
     config.values[config.spelling(key)] = lengths.get(key, _LENGTH)
 
 
+def _read_images(config: ConfigKeys) -> None:
+    """The collator narrows an image to a width, which is taken for its height too."""
+    size = config.get("resize")
+    sides = size if isinstance(size, list) else [_IMAGE_SIDE if size == "min" else size] * 2
+    if len(sides) == 2 and all(isinstance(side, int) and side > 0 for side in sides):
+        config.values["max_pixels"], config.written["max_pixels"] = sides[0] * sides[1], "resize"
+    if config.on("images") and config.flag("finetune_vision_layers") is False:
+        config.values["freeze_vision_tower"] = config.get(MODULES) != "all-linear"
+
+
 def _read_checkpointing(config: ConfigKeys) -> None:
     config.values["gradient_checkpointing"] = config.on(_CHECKPOINTING)
     config.written["gradient_checkpointing"] = _CHECKPOINTING
@@ -204,13 +219,9 @@ def _finish(config: ConfigKeys, draft: Draft) -> None:
         fields[PRECISION] = "fp16"
         if trains_weights(draft) and LOAD not in config.given:  # fp16 weights cannot learn alone
             fields[LOAD] = "fp32"
-    has_tower = bool(model and model.vision)
-    if has_tower and config.flag("images") and config.get(MODULES) == "all-linear":
-        trained = config.flag("finetune_vision_layers") is not False
-        config.settle(draft, images.TOWER, trained, "finetune_vision_layers")
-    python_arguments.finish_as_trl(config, draft, _image_limit(config))
+    python_arguments.finish(config, draft)
     if "vllm_enable_sleep_mode" in config.values and _SLEEP not in config.given:
-        if has_tower and config.flag("images"):  # it turns standby off
+        if model and model.vision and config.flag("images"):  # it turns standby off
             fields[_SLEEP] = False
         elif gpu and fields.get(_SLEEP) and _SHARE not in config.given:
             share = next(item for gib, item in _STANDBY_SHARES.items() if gpu.memory_gib >= gib)
@@ -218,15 +229,6 @@ def _finish(config: ConfigKeys, draft: Draft) -> None:
             draft.assumptions.append(f"in standby, Unsloth gives vLLM {fields[_SHARE]} of this GPU")
     if fields.get("training.objective") == "grpo":
         _fill_a_group(config, draft)
-
-
-def _image_limit(config: ConfigKeys) -> tuple[str, int] | None:
-    """The collator narrows an image to a width, which is taken for its height too."""
-    size = config.get("resize")
-    sides = size if isinstance(size, list) else [_IMAGE_SIDE if size == "min" else size] * 2
-    if len(sides) == 2 and all(isinstance(side, int) and side > 0 for side in sides):
-        return "resize", sides[0] * sides[1]
-    return None
 
 
 def _fill_a_group(config: ConfigKeys, draft: Draft) -> None:
