@@ -69,6 +69,7 @@ def test_a_script_is_followed_through_main_argparse_and_dicts(saved, understood)
         **{"method": "qlora", "lora_rank": 32, "lora_targets": "all-linear", "seq_len": 1536},
         **{"micro_batch": 2, "grad_accum": 8, "attention": "flash", "recompute": "full"},
         upcast_frozen=True,
+        double_quantization=False,
     )
     assert draft.unmodelled == []
     assert "the script is read as if launched with no arguments" in draft.assumptions
@@ -214,7 +215,6 @@ def test_the_trainers_class_says_the_objective(saved, understood):
             | {"micro_batch": 4, "grad_accum": 2, "optimizer": "adamw-8bit", "loss": "chunked"},
         ),
         ({"load": "max_seq_length=4096", "args": "max_length=1024"}, {"seq_len": 4096}),
-        ({"name": "unsloth/Qwen3-14B-bnb-4bit"}, {"double_quantization": True}),
         ({"load": "max_seq_length=4096", "more": "max_seq_length=512"}, {"seq_len": 512}),
         ({"name": "unsloth/Qwen3-14B-bnb-4bit", "load": "load_in_4bit=False"}, {"method": "lora"}),
         ({"load": "load_in_8bit=True"}, {"quantization": "int8"}),
@@ -246,6 +246,15 @@ def test_the_trainers_class_says_the_objective(saved, understood):
 def test_unsloth_has_defaults_and_rules_of_its_own(saved, understood, parts, expected):
     draft = understood(saved(unsloth(**parts), "a.py"), **expected)
     assert draft.unmodelled == []
+
+
+def test_unsloths_ceiling_alone_stops_no_job(saved, main):
+    def verdict(args):
+        path = saved(unsloth(load="max_seq_length=131072", args=args), "a.py")
+        done = main("predict", path, "--gpu", "RTX 4090", "--gpus", 1, "--json")
+        return json.loads(done.stdout)["verdict"]
+
+    assert (verdict(""), verdict("packing=True")) == ("tight", "oom")
 
 
 def test_a_notebook_is_read_past_its_magics(saved, understood):

@@ -33,6 +33,7 @@ from perfmodel.spec.job import Job
 _SHARE, _SLEEP = "generation.memory_fraction", "generation.sleep"
 _STANDBY, _CHECKPOINTING = "UNSLOTH_VLLM_STANDBY", "use_gradient_checkpointing"
 _LENGTH, _TRL_LENGTH, _SHORTEST = 2048, 1024, 64
+_SHORT_DATA = 512  # tokens of a set of instructions
 _IMAGE_SIDE = 512  # where the model's config has none
 _OF_TRL = {
     "per_device_train_batch_size": 4,
@@ -161,7 +162,13 @@ def _read_length(config: ConfigKeys, method: str | None) -> None:
     key = min(lengths, key=lengths.__getitem__, default="model_length")
     for other in keys:
         config.values.pop(other, None)
-    config.values[config.spelling(key)] = lengths.get(key, _LENGTH)
+    config.values[config.spelling(key)] = length = lengths.get(key, _LENGTH)
+    if length == lengths.get("model_length") and length > _SHORT_DATA and not config.on("packing"):
+        config.ask(
+            "max_seq_length is the model's ceiling, which the data may be far below. "
+            f"Give the longest sample with --set {SEQ_LEN}=N.",
+            {SEQ_LEN: _SHORT_DATA},
+        )
 
 
 def _read_images(config: ConfigKeys) -> None:
