@@ -31,6 +31,7 @@ H100 = {"hardware.gpu": "H100"}
         (f"{SFT} --quant_method bnb --quant_bits 4", {"quantization": "nf4"}),
         (f"{SFT} --quant_bits 4", {"method": "lora"}),
         (f"{SFT} --tuner_backend unsloth", {"framework": "unsloth"}),
+        (SFT + """ --gradient_checkpointing_kwargs '{"use_reentrant": false}'""", {"dp": 1}),
         (f"{SFT} --val_dataset b.jsonl", {"eval_batch": 1}),
         (f"{SFT} --eval_strategy steps", {"eval_batch": None}),
         (f"{SFT} --packing true --packing_length 8192", {"seq_len": 8192}),

@@ -32,7 +32,8 @@ _UNMODELLED: Unmodelled = {
         "use_lmdeploy": "LMDeploy is taken as vLLM, on GPUs of its own",
     },
 }
-HARMLESS = r"""reward_(model_plugin|adapters|template) tau_(pos|neg) real_tau kl_in_reward
+HARMLESS = r"""reward_(model_(plugin|type|revision)|adapters|template) tau_(pos|neg)
+real_tau kl_in_reward
 cosine_(max_len|m(in|ax)_len_value_(wrong|correct)) repetition_(n_grams|max_penalty) use_gym_env
 max_(turns|resample_times) overlong_filter completion_length_limit_scope soft_(max|cache)_length
 advantage_(estimator|reweight) fipo_(decay_rate|clip_range|clip_high_only|safety_threshold)
@@ -41,7 +42,7 @@ chord_(mu_\w+|enable_phi_function|sft_per_device_train_batch_size) enable_flatte
 vllm_server_(group_port|pass_dataset) vllm_(disable_custom_all_reduce|disable_cascade_attn|device)
 vllm_(limit_mm_per_prompt|max_num_seqs|enable_lora|max_lora_rank|mm_processor_cache_gb)
 rollout\.gpus gc_collect_after_offload num_infer_workers offload_(bridge|teacher_model)
-teacher_(kl_coef|tag_key|model_server|deepspeed)"""
+teacher_(kl_coef|tag_key|model_server|deepspeed) log_(entropy|rollout_offpolicy_metrics)"""
 
 
 def read(config: ConfigKeys) -> None:

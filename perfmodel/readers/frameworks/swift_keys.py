@@ -117,7 +117,7 @@ def shared_refusals(job: Job, draft: Draft) -> Iterator[str]:
 
 
 def companions(job: Job, change: Keys) -> Keys:
-    """A preset brings its own buckets, Liger all its kernels, and sequence parallelism is Ulysses."""
+    """A preset brings its buckets, and Liger all its kernels. Splitting samples is Ulysses."""
     parallel = job.parallel
     fields: Keys = {}
     was_preset = parallel.engine == "deepspeed" and all(

@@ -15,7 +15,7 @@ _COMMAND = re.compile(
     re.DOTALL,
 )
 _IMAGE_VARIABLES = ("MAX_PIXELS", "IMAGE_MAX_TOKEN_NUM", "MAX_NUM", "MAX_SLICE_NUMS")
-_JSON_FLAGS = ("deepspeed", "model_kwargs")
+_JSON_FLAGS = ("deepspeed", "model_kwargs", "gradient_checkpointing_kwargs", "liger_kernel_config")
 
 
 class SwiftCommand(NamedTuple):
