@@ -153,3 +153,7 @@ def test_a_change_is_written_for_the_release_that_the_file_is_for(written):
     sharded = V1 | {"dist_config": {"name": "fsdp2"}, "global_batch_size": 8}
     assert "cp_size" in written(sharded, {"parallel.cp": 2}, gpus=8)
     assert "dist_config.cp_size" in written(sharded | {"template": "qwen3"}, {"parallel.cp": 2}, 8)
+
+
+def test_a_key_that_the_next_command_lacks_goes(written):
+    assert written(LITGPT | {"resume": False}, {"training.method": "lora"})["resume"] is None

@@ -87,7 +87,8 @@ flash_attn_(rms_norm|fuse_qkv|fuse_mlp) reinit_weights curriculum_sampling
 jagged_restart_(warmup_|anneal_)?steps relora(_prune_ratio|_prune_method|_cpu_offload)?
 relora_(warmup_|anneal_)?steps dion_(lr|momentum) eaft_k quantization base_model_ignore_patterns
 image_resize_algorithm lisa_(step_interval|layers_attribute) spectrum_model_name
-llama4_linearized_experts"""
+llama4_linearized_experts
+eta_min gptq_disable_exllama"""
 
 
 def _read(config: ConfigKeys) -> None:

@@ -146,7 +146,7 @@ def _read_adapters(config: ConfigKeys) -> None:
 def _finish(config: ConfigKeys, draft: Draft) -> None:
     fields = draft.fields
     gpus = whole_number(fields, GPUS) or 1
-    config.remember(draft, f"checkpoint_dir {_BLOCK}")
+    config.remember(draft, f"checkpoint_dir resume {_BLOCK}")
     if not _pretrains(config):
         fields.setdefault("training.recompute", "full" if gpus > 1 else "none")
         if gpus > 1 and fields.get(METHOD) != "full":
@@ -200,11 +200,13 @@ def _launch_note(job: Job, after: Job) -> str | None:
     return "Run it with litgpt finetune_lora." if adapts else None
 
 
-def _method_keys(job: Job, _: Draft) -> Keys:
+def _method_keys(job: Job, draft: Draft) -> Keys:
     nf4 = "bnb.nf4-dq" if job.training.double_quantization else "bnb.nf4"
     quantize = {"nf4": nf4, "int8": "bnb.int8-training"}.get(job.training.quantization or "")
     keys: Keys = {"lora_r": job.training.lora_rank, "quantize": quantize}
     keys |= choices.dropout_keys(job, "lora_dropout")
+    if job.training.method != "full" and draft.written.get("resume") is not None:
+        keys["resume"] = None  # finetune_lora has no such argument
     return keys | {key: own[0] in choices.roles_of(job) for key, own in _LORA.items()}
 
 

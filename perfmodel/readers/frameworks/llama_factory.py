@@ -97,7 +97,7 @@ def _read(config: ConfigKeys) -> None:
         choices.read_attention(config, "flash_attn")
     if config.flag("use_muon"):
         config.put(choices.OPTIMIZER, "muon", "use_muon")
-    if config.flag("enable_liger_kernel"):
+    if config.flag("enable_liger_kernel") and not config.flag("use_unsloth"):
         trainer.put_liger(config, "enable_liger_kernel")
         if stage not in ("pt", "sft") or any(map(config.on, OWN_LOSSES.split())):
             config.put(LOSS, "standard", "enable_liger_kernel")  # these need the logits

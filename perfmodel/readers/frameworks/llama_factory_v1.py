@@ -22,7 +22,8 @@ max_new_tokens init_config dist_timeout dist_config\.(dcp_path|pin_memory)
 peft_config\.(lora_alpha|use_rslora|adapter_name_or_path)
 peft_config\.freeze_(trainable_layers|trainable_modules|extra_modules)
 optim_config\.(lr|weight_decay|betas|eps) kernel_config\.include_kernels pref_(beta|ftx)
-dpo_label_smoothing ld_alpha simpo_gamma mp_shard_size"""
+dpo_label_smoothing ld_alpha simpo_gamma mp_shard_size
+optim_config\.(wd|momentum|nesterov|ns_steps|adamw_betas|adamw_eps) kernel_config\.chunk_size"""
 
 
 def _read(config: ConfigKeys) -> None:
