@@ -32,6 +32,7 @@ _AXOLOTL = re.compile(r"\bconfig:\n(?P<rank>.{0,40})\{\n")
 _NANOTRON = re.compile(r"\]: (?P<line>Config\(general=.*| {7,}\S.*)")
 # `pprint` in verl's trainer/main_ppo.py. Ray puts its worker's name before each line.
 _VERL = "{'actor_rollout_ref':"
+_OTHER_WORKER = re.compile(r"\([^()]{0,80}pid=\d+.*")  # its line may follow without a break
 _OBJECT = re.compile(r"<(?:\w+\.)*(\w+)[^<>]*>")
 _ENGINES = {
     "OneForwardOneBackwardPipelineEngine": "1f1b",
@@ -136,8 +137,8 @@ def _verl(text: str) -> dict[str, Any]:
     worker = re.escape(before.rpartition("\n")[2][-200:])
     printed, depth = [], 0
     for line in re.finditer(rf"\A.*|(?<=\n{worker}) +[^\sA-Za-z].*", start and start + after):
-        printed.append(line[0])
-        if not (depth := depth + line[0].count("{") - line[0].count("}")):
+        printed.append(own := _OTHER_WORKER.sub("", line[0]))
+        if not (depth := depth + own.count("{") - own.count("}")):
             break
     return dict(ast.literal_eval("\n".join(printed))) if start else {}
 

@@ -92,6 +92,7 @@ def test_a_count_of_gpus_that_only_the_launch_knows_is_asked_for(launched, under
 def test_the_config_in_a_log_is_read_from_among_other_workers_lines(files, saved, understood):
     config = yaml.safe_load((files / "verl/lora.yaml").read_text())
     lines = [f"\x1b[36m(TaskRunner pid=7)\x1b[0m {line}" for line in pformat(config).splitlines()]
+    lines[1] += "(pid=8) torn {"
     lines.insert(3, "(WorkerDict pid=9)  'noise': {")
     understood(saved("\n".join(["Started Ray", *lines, "step:1"]), "run.log"), lora_rank=32, gpus=4)
 

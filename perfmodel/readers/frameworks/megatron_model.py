@@ -20,6 +20,7 @@ _TOKENIZERS = {
     "bertwordpiececase": 28996,
 }
 _USUAL_VOCAB, _VOCAB_RANGE = 131072, (32000, 262144)  # Llama 2's, and Gemma 3's
+_POSITIONS = ("learned_absolute", "rope", "yarn", "mrope", "relative", "alibi", "none")
 _SWIGLU_MULTIPLE = 64
 _LATENT = {"kv_lora_rank": 512, "qk_head_dim": 128, "qk_pos_emb_head_dim": 64, "v_head_dim": 128}
 
@@ -52,7 +53,7 @@ def read_model(config: ConfigKeys) -> None:
     config.take("model.kv_heads", "num_key_value_heads")  # in DeepSpeed's fork
     _read_window(config, layers)
 
-    position = config.word("position_embedding_type")
+    position = config.choice({kind: kind for kind in _POSITIONS}, "position_embedding_type") or ""
     rotary = position in ("rope", "yarn", "mrope") or config.on("use_rotary_position_embeddings")
     learned = position in ("", "learned_absolute") and not (
         rotary or config.on("no_position_embedding")
