@@ -7,6 +7,7 @@ import sys
 import typing
 from pathlib import Path
 
+import torch
 import typing_extensions
 import yaml
 
@@ -14,7 +15,9 @@ typing.override = typing_extensions.override  # of Python 3.12
 
 from megatron.training import arguments  # noqa: E402
 
-arguments.get_device_arch_version = lambda: 9  # it asks the GPU
+arguments.get_device_arch_version = lambda: 9  # these ask the GPU
+torch.cuda.get_device_capability = lambda *_: (9, 0)
+BY_LAYER = "use_layer_wise_distributed_optimizer"  # set only for Muon
 STAGES = {"no_shard": 0, "optim": 1, "optim_grads": 2, "optim_grads_params": 3}
 # A script that is cut down to what decides its memory may leave these out.
 NEEDED = "--max-position-embeddings 16777216 --tokenizer-type NullTokenizer"
@@ -39,7 +42,7 @@ def resolve(files, job):
     os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "8" if shards else "1"
     sys.argv = ["pretrain_gpt.py", *NEEDED.split(), *words]
     args = arguments.validate_args(arguments.parse_args())
-    zero = int(args.use_distributed_optimizer or args.use_layer_wise_distributed_optimizer)
+    zero = int(args.use_distributed_optimizer or vars(args).get(BY_LAYER, False))
     if args.use_megatron_fsdp:
         zero = STAGES[args.data_parallel_sharding_strategy]
     return {
