@@ -71,6 +71,12 @@ class Recording:
             with harmless(NOT_RECORDED):
                 self._meter.pause()
 
+    def resume(self) -> None:
+        """End a pause before the next batch is known, as where it is first generated."""
+        if self._request:
+            with harmless(NOT_RECORDED):
+                self._meter.resume()
+
     def __exit__(
         self,
         kind: type[BaseException] | None,

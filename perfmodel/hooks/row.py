@@ -14,6 +14,7 @@ from perfmodel.hooks.guard import Unanswerable
 from perfmodel.hooks.placement import GPU, MEMORY, NOTICEABLE_BYTES, cpu_fields, world_fields
 from perfmodel.hooks.request import MICRO, SEQ_LEN, Request, draft_of, image_fields
 from perfmodel.machine.gpus import card_fields
+from perfmodel.physics.generation import round_size
 from perfmodel.probe.batch_images import SeenImages
 from perfmodel.probe.batches import BatchSize
 from perfmodel.probe.meter import Report
@@ -21,7 +22,7 @@ from perfmodel.probe.world import World
 from perfmodel.readers.frameworks.choices import MIXER_KERNELS
 from perfmodel.readers.frameworks.images import IMAGES, TOKENS, are_guessed
 from perfmodel.readers.frameworks.trainer import is_unpacked
-from perfmodel.readers.merge import ACCUM, GLOBAL, GPUS, NODES
+from perfmodel.readers.merge import ACCUM, COMPLETION, GLOBAL, GPUS, NODES
 from perfmodel.readers.model_choice import model_of
 from perfmodel.runs.exchange import as_it_ran
 from perfmodel.spec.draft import Draft
@@ -64,7 +65,7 @@ def row_of(request: Request, world: World, ranks: Sequence[Rank]) -> Run:
     _measure_room(draft, world, seats)
     draft.fields |= read_site().defaults(draft.fields)
     seen = own.most_batch_tokens is not None or own.most_step_tokens is not None
-    if seen:
+    if seen and COMPLETION not in draft.fields:
         draft.fields.setdefault(SEQ_LEN, 1 << 20)  # replaced below by what was seen
     if own.widest and draft.fields.get("training.objective") != "dpo":
         draft.fields.setdefault(MICRO, own.widest.rows)
@@ -163,6 +164,15 @@ def _image_doubts(draft: Draft, reports: Sequence[Report]) -> dict[Label, str]:
     return {}
 
 
+def _generation_doubts(job: Job) -> dict[Label, str]:
+    generation, reasons = job.generation, dict[Label, str]()
+    if generation and generation.engine == "vllm" and generation.colocated and generation.sleep:
+        reasons["memory"] = "PyTorch counts vLLM's share while it is released"
+    if generation and round_size(job, generation) * generation.reuses > job.training.global_batch:
+        reasons["speed"] = "only some steps generate, so a few don't show their mean"
+    return reasons
+
+
 def _rows_in_batch(job: Job) -> int:
     return job.training.micro_batch * (2 if job.training.objective == "dpo" else 1)
 
@@ -244,6 +254,7 @@ def _set_aside(
         why = f"a step had {own.batches} batches, and grad_accum is {job.training.grad_accum}"
         return dict.fromkeys(LABELS, why)
     reasons = _image_doubts(draft, reports) if job.model.vision else {}
+    reasons |= _generation_doubts(job) if ran else {}
     if any(report.may_be_oom for report in reports):
         reasons["outcome"] = "memory ran out in a pause, or in the step after it"
     if ran and own.devices and not measured.allocated_gib:

@@ -30,12 +30,14 @@ class TrainerCallback(transformers.TrainerCallback):
         self._undo = ExitStack()
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        # The Trainer shows its callbacks neither the batches nor its errors, so two of its
+        # The Trainer shows its callbacks neither the batches nor its errors, so some of its
         # methods are wrapped for the length of the run.
         self._end()
         with harmless("the job was neither checked nor recorded"):
             trainer = _calling_trainer()
             self._wrap(trainer, "training_step", functools.partial(self._before_batch, trainer))
+            if _generates(trainer):
+                self._wrap(trainer, "compute_loss", self._before_loss)
             self._wrap(trainer.optimizer, "step", lambda *_, **__: None)
             atexit.register(self._at_exit)
             self._undo.callback(atexit.unregister, self._at_exit)
@@ -61,7 +63,14 @@ class TrainerCallback(transformers.TrainerCallback):
                 may_stop=not args.auto_find_batch_size,  # the Trainer then mends an OOM itself
                 may_record=args.n_gpu <= 1,  # DataParallel is no layout of ours
             )
-        self.watch.see(inputs)
+        if _generates(trainer):  # it is given prompts, and makes its batch from them
+            self.watch.resume()
+        else:
+            self.watch.see(inputs)
+
+    def _before_loss(self, model: Any = None, inputs: Any = None, *_: Any, **__: Any) -> None:
+        if model.training:
+            self.watch.see(inputs)
 
     def _wrap(self, owner: Any, name: str, before: Callable[..., None]) -> None:
         method = getattr(owner, name)
@@ -87,6 +96,10 @@ class TrainerCallback(transformers.TrainerCallback):
     def _end(self, error: BaseException | None = None) -> None:
         self._undo.close()
         self.watch.end(error)
+
+
+def _generates(trainer: Any) -> bool:
+    return hasattr(trainer.args, "num_generations")
 
 
 def _calling_trainer() -> Any:

@@ -68,6 +68,10 @@ class Watch:
         if self._recording:
             self._recording.pause()
 
+    def resume(self) -> None:
+        if self._recording:
+            self._recording.resume()
+
     def end(self, error: BaseException | None = None) -> None:
         recording, self._recording, self.begun = self._recording, None, False
         if recording:

@@ -27,6 +27,9 @@ def first_tensor(batch: Any) -> Any:
 def batch_size(batch: Any) -> BatchSize | None:
     """From shapes alone: reading a value would make the host wait for the GPU."""
     if isinstance(batch, Mapping):
+        prompts, completions = batch.get("prompt_ids"), batch.get("completion_ids")  # GRPO's
+        if prompts is not None and completions is not None and is_tensor(completions):
+            return BatchSize(completions.shape[0], prompts.shape[1] + completions.shape[1])
         for key in _TOKEN_KEYS:
             tokens: Any = batch.get(key)
             if is_tensor(tokens) and len(tokens.shape) > 1:

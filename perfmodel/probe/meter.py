@@ -63,10 +63,13 @@ class Meter:
     def is_paused(self) -> bool:
         return not self._peaks.training
 
-    def see(self, batch: Any) -> None:
+    def resume(self) -> None:
         if not self._peaks.training:
             self._peaks.resume()
             self._clock.restart()
+
+    def see(self, batch: Any) -> None:
+        self.resume()
         self.passes += 1
         size = batch_size(batch)
         if size and size.length:

@@ -111,7 +111,10 @@ def as_it_ran(job: Job, measured: Measured) -> Job:
     same = (longest, mean) == (training.seq_len, training.mean_seq_len)
     if same or job.model.family in IMAGE_FAMILIES:
         return job
-    return revise(job, {"training.seq_len": longest, "training.mean_seq_len": mean})
+    change = {"training.seq_len": longest, "training.mean_seq_len": mean}
+    if job.generation and longest > training.seq_len:  # no completion outgrows its limit
+        change["generation.prompt_len"] = longest - job.generation.completion_len
+    return revise(job, change)
 
 
 def unstated(given: Collection[str]) -> tuple[str, ...]:

@@ -122,3 +122,29 @@ def test_a_file_that_is_edited_while_the_model_loads_is_recorded_as_launched(tra
     (tmp_path / "job.yaml").write_text("hardware: {cluster: second}")
     trainer.train()
     assert [row.job.hardware.cluster for row in store.load()] == ["first"]
+
+
+def test_grpo_is_checked_and_recorded_with_its_generation(tiny_llama, tmp_path):
+    from datasets import Dataset
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+    from trl import GRPOConfig, GRPOTrainer
+
+    words = Tokenizer(models.WordLevel({f"w{n}": n for n in range(128)}, "w0"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0", eos_token="w2")
+    sizes = {"per_device_train_batch_size": 4, "num_generations": 2, "max_completion_length": 6}
+    args = GRPOConfig(tmp_path, **sizes, max_steps=4, bf16=False, report_to="none")
+    callback = perfmodel.TrainerCallback()
+    GRPOTrainer(
+        tiny_llama(),
+        lambda completions, **_: [float(len(text)) for text in completions],
+        args,
+        Dataset.from_dict({"prompt": ["w5 w6 w7"] * 16}),
+        processing_class=tokenizer,
+        callbacks=[callback],
+    ).train()
+    assert callback.watch.answer.throughput.breakdown_s["generation"] > 0
+    run = callback.watch.stored
+    assert (run.job.generation.engine, run.job.generation.samples_per_prompt) == ("transformers", 2)
+    assert (run.job.training.seq_len, run.job.training.micro_batch, run.set_aside) == (9, 4, {})
