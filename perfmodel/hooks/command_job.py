@@ -1,5 +1,6 @@
 """The job of a command under `perfmodel run`: what its files say, under what was seen of it."""
 
+import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -33,7 +34,11 @@ from perfmodel.spec.errors import BadInput, InvalidJob
 from perfmodel.spec.job import Job
 
 _CONFIG_SUFFIXES = (".yaml", ".yml", ".toml", ".json")
-_LAUNCHERS = frozenset({"torchrun", "accelerate", "deepspeed", "srun", "mpirun", "mpiexec"})
+_LAUNCHERS = re.compile(
+    r"torchrun|torch\.distributed\.\w+|accelerate|deepspeed|s(run|batch)|mpi(run|exec)|ssh|docker"
+)
+# Commands that train just what their config says, on this machine.
+_TRAINERS = re.compile(r"(axolotl|llamafactory-cli|lmf) train |trl (sft|dpo|grpo|kto) |tune run ")
 _METHOD, _AUTOCAST = "training.method", "training.autocast"
 # What a Trainer's own arguments say better than the file that they were made from.
 _FROM_ARGUMENTS = (MICRO, ACCUM, PRECISION)
@@ -56,10 +61,11 @@ def launched_request(
 def describes_the_launch(request: Request, words: Sequence[str], is_given: bool) -> bool:
     """Whether the job is sure enough to stop the command. A script may do anything with a config,
     and a launcher may shard a job or send it to other GPUs."""
-    names = {Path(word).name for word in words}
-    if is_given:
-        return GPUS in read(request.files, request.settings).fields or not names & _LAUNCHERS
-    return not any(name.endswith((".py", ".sh")) or name in _LAUNCHERS for name in names)
+    names = [Path(word).name for word in words]
+    if not is_given:
+        return bool(_TRAINERS.match(" ".join(names)))
+    names_gpus = GPUS in read(request.files, request.settings).fields
+    return names_gpus or not any(map(_LAUNCHERS.fullmatch, names))
 
 
 def seen_request(launched: Request, setup: Setup, report: Report) -> Request:

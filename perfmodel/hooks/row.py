@@ -242,7 +242,7 @@ def _set_aside(
         return {"outcome": "the script raised an error that is no OOM"}
     # A key that no reader knows is most often the script's own, and changes nothing.
     if unmodelled := [line for line in draft.unmodelled if "unknown to perfmodel" not in line]:
-        return dict.fromkeys(LABELS, f"the job leaves out {unmodelled[0]}")
+        return dict.fromkeys(LABELS, f"not modelled: {unmodelled[0]}")
     only_a_limit = job.training.mean_seq_len or is_unpacked(draft)
     if ran and only_a_limit and own.most_batch_tokens is None and own.most_step_tokens is None:
         why = "the samples vary in length, and none was seen: call step(tokens=n) or see(batch)"

@@ -1,8 +1,9 @@
 """`perfmodel run`: check an unchanged training command, watch it, and store what it measured."""
 
 import os
+import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 
 from perfmodel.api import answer_draft, check_draft, read_draft
@@ -29,7 +30,7 @@ from perfmodel.spec.run import DATE, Outcome, Run, now
 
 _LOOK_S, _LOOK_AT_LOG_S = 0.2, 1.0
 _WIND_UP_S = 60  # for the ranks' `finally` blocks, once they are told to stop
-_LAUNCHER_S = 3  # for their launcher to notice
+_LEAVING_S = 10  # for their last `atexit` handlers
 _LAST_CHARACTERS = 1 << 16  # torchrun's own summary follows the rank's error
 
 
@@ -83,7 +84,7 @@ class _Watcher:
             if stepping and not self._checked:
                 self._check(stepping[0])
             if self._steps and self._are_measured(stepping, process, self._steps):
-                self._stop(process, bool(stepping))
+                self._stop(process, stepping)
                 return
 
     def store(self, process: Passthrough, status: int) -> None:
@@ -105,7 +106,7 @@ class _Watcher:
         if steps_in(output) > 1 or (death == "oom" and self._request.files):
             self._keeper.keep(self._logged_run(output))
         elif launches:
-            raise Unanswerable("it ended before a step after the first was timed")
+            raise Unanswerable("fewer than two optimizer steps were seen")
         else:
             say("perfmodel: no training step was seen, so nothing was stored.")
 
@@ -137,19 +138,20 @@ class _Watcher:
         self._log_seen_at = time.monotonic()
         return steps_in(process.output()) >= steps
 
-    def _stop(self, process: Passthrough, is_tapped: bool) -> None:
+    def _stop(self, process: Passthrough, launches: list[Launch]) -> None:
         self.has_stopped = True
-        process.end_shells()
+        sightings = [each for launch in launches for each in launch.sightings]
+        ranks = [each.pid for each in sightings if each.host == socket.gethostname()]
+        process.hold_scripts(ranks)
         self._folder.stop_ranks()
-        deadline = time.monotonic() + _WIND_UP_S * is_tapped
-        while time.monotonic() < deadline and not self._have_ended(process):
-            time.sleep(_LOOK_S / 4)
-        process.status(_LAUNCHER_S * is_tapped)
+        if launches:
+            _wait(lambda: self._have_ended() or not process.is_running(), _WIND_UP_S)
+            _wait(lambda: not process.is_running(ranks or None), _LEAVING_S)
         process.end()
 
-    def _have_ended(self, process: Passthrough) -> bool:
+    def _have_ended(self) -> bool:
         sightings = [each for launch in self._folder.launches() for each in launch.sightings]
-        return not process.is_running() or all(e.has_ended for e in sightings if e.is_waiting)
+        return all(each.has_ended for each in sightings if each.is_waiting)
 
     def _logged_run(self, output: str) -> Run:
         """Where the tap saw nothing, as in a container, the job's word for the hardware stands."""
@@ -165,6 +167,12 @@ class _Watcher:
         run.metadata.pop("log", None)
         run.metadata.setdefault(DATE, now())
         return run
+
+
+def _wait(is_done: Callable[[], bool], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while not is_done() and time.monotonic() < deadline:
+        time.sleep(_LOOK_S / 4)
 
 
 def _has_a_label(launch: Launch) -> bool:

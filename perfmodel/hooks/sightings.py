@@ -87,22 +87,26 @@ def run_of(
     """`gpus` are this machine's before the command began. `death` is how the command ended, for
     ranks that could not say."""
     setup, first = _read(launch.setup, Setup), launch.sightings[0]
-    request = seen_request(launched, setup, first.report)
-    is_split = (whole_number(draft_of(request).fields, "parallel.cp") or 1) > 1
     told = any(each.report.outcome != "ok" for each in launch.sightings)
-    ranks = []
-    for sighting in launch.sightings:
-        report = _without_lengths(sighting.report) if is_split else sighting.report
-        # A script may catch its error, or exit with a status of its own when all is done.
-        is_hit = death == "oom" or sighting.is_in_step or not sighting.has_ended
-        if death and is_hit and not (told or sighting.is_paused):
-            report = report._replace(outcome=death)
-        ranks.append(Rank(report, _seat(sighting, gpus)))
+    reports = [_last_report(each, None if told else death) for each in launch.sightings]
+    request = seen_request(launched, setup, reports[0])
+    if (whole_number(draft_of(request).fields, "parallel.cp") or 1) > 1:
+        reports = list(map(_without_lengths, reports))
+    pairs = zip(reports, launch.sightings, strict=True)
+    ranks = [Rank(report, _seat(sighting, gpus)) for report, sighting in pairs]
     run = row_of(request, first.world, ranks)
     if why := other_model(run.job, setup):
         raise Unanswerable(why)
     doubt = next(filter(None, (each.doubt for each in launch.sightings)), None)
     return replace(run, set_aside=dict.fromkeys(LABELS, doubt)) if doubt else run
+
+
+def _last_report(sighting: Sighting, death: Outcome | None) -> Report:
+    """A script may catch its error, or exit with a status of its own when all is done."""
+    is_hit = sighting.if_it_died or not sighting.has_ended
+    if death and is_hit and not sighting.is_paused:
+        return (sighting.if_it_died or sighting.report)._replace(outcome=death)
+    return sighting.report
 
 
 def _read(path: Path, kind: type[_Record]) -> _Record:

@@ -4,13 +4,15 @@ import contextlib
 import fcntl
 import os
 import select
+import shutil
 import signal
 import subprocess
 import termios
 import threading
 import time
 import tty
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
 from types import TracebackType
 
 import psutil
@@ -22,6 +24,7 @@ _CHUNK = 1 << 16
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 _SHELLS = frozenset({"sh", "bash", "dash", "zsh", "ksh", "make"})
 _WITNESS_S = 0.1
+_CAT = "/bin/cat"
 
 
 class Passthrough:
@@ -33,6 +36,7 @@ class Passthrough:
         self._head, self._tail = bytearray(), bytearray()
         self._ended = threading.Event()
         self._witness = _witness()
+        self._held: list[psutil.Process] = []
         if adopt:
             adopt_orphans()
         # One channel for both streams where they go to one place, which keeps their order.
@@ -43,8 +47,14 @@ class Passthrough:
         self._resize()
         out, err = channels[1][1], channels.get(2, channels[1])[1]
         try:
-            self._process = subprocess.Popen(
-                words, stdout=out, stderr=err, env=environment, close_fds=False
+            self._process = subprocess.Popen(  # a shell also starts a script that has no #! line
+                ["/bin/sh", "-c", 'exec "$@"', "sh", *words]
+                if _lacks_interpreter(words[0])
+                else words,
+                stdout=out,
+                stderr=err,
+                env=environment,
+                close_fds=False,
             )
         finally:
             for _, writer in channels.values():
@@ -87,23 +97,33 @@ class Passthrough:
             self._process.wait(wait_s)
         return self._process.returncode
 
-    def is_running(self) -> bool:
-        """Whether any of its processes is."""
-        return bool(self._descendants())
+    def is_running(self, pids: Collection[int] | None = None) -> bool:
+        """Whether any of its processes is, or any of these."""
+        return any(pids is None or each.pid in pids for each in self._descendants())
 
     def output(self) -> str:
         """Its start and its end."""
         return bytes(self._head + self._tail).decode(errors="replace")
 
-    def end_shells(self) -> None:
-        """So that no script goes on to its next line, as if training had finished."""
-        for process in self._descendants():
+    def hold_scripts(self, ranks: Collection[int]) -> None:
+        """Stop the shells and whatever started the ranks, so that none goes on to its next line as
+        if training had finished. A killed parent could take its ranks along."""
+        processes, starters = self._descendants(), set[psutil.Process]()
+        for process in processes:
             with contextlib.suppress(psutil.Error):
-                if os.path.basename(process.exe()) in _SHELLS:  # noqa: PTH119
-                    process.kill()
+                starters.update(process.parents() if process.pid in ranks else ())
+        for process in processes:
+            with contextlib.suppress(psutil.Error):
+                name = Path(process.exe()).name
+                if name in _SHELLS or (process in starters and process.pid not in ranks):
+                    process.suspend()
+                    self._held.append(process)
 
     def end(self) -> None:
         """Leave no process of the command's."""
+        for process in self._held:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
         for ending in (psutil.Process.terminate, psutil.Process.kill, psutil.Process.kill):
             for process in self._descendants():
                 with contextlib.suppress(psutil.Error):
@@ -142,19 +162,22 @@ class Passthrough:
                 fcntl.ioctl(reader, termios.TIOCSWINSZ, size)
 
     def _pump(self, reader: int, own: int) -> None:
-        """Until the command has ended and nothing waits to be read: a daemon may hold the pipe."""
+        """What the command leaves in the background goes on writing through a `cat`."""
         last_reads = _CHUNK // 1024
         with contextlib.suppress(OSError), open(reader, "rb", buffering=0) as source:
             while last_reads:
                 has_ended = self._ended.is_set()
                 if select.select([source], [], [], POLL_S)[0]:
                     if not (chunk := source.read(_CHUNK)):
-                        break
+                        return
                     self._keep(chunk)
                     _write(own, chunk)
                     last_reads -= has_ended
                 elif has_ended:
                     break
+            subprocess.Popen(
+                [_CAT], stdin=source, stdout=own, stderr=subprocess.DEVNULL, start_new_session=True
+            )
 
     def _keep(self, chunk: bytes) -> None:
         if len(self._head) < HEAD_BYTES:
@@ -162,6 +185,13 @@ class Passthrough:
         else:
             self._tail += chunk
             del self._tail[:-TAIL_BYTES]
+
+
+def _lacks_interpreter(program: str) -> bool:
+    with contextlib.suppress(OSError), Path(shutil.which(program) or program).open("rb") as file:
+        start = file.read(256)
+        return b"\0" not in start and not start.startswith(b"#!")
+    return False
 
 
 def _channel(own: int) -> tuple[int, int]:
@@ -189,4 +219,4 @@ def _write(own: int, chunk: bytes) -> None:
 def _witness() -> "subprocess.Popen[bytes]":
     """A process of our group that does nothing, and ends when we do."""
     nowhere = subprocess.DEVNULL
-    return subprocess.Popen(["/bin/cat"], stdin=subprocess.PIPE, stdout=nowhere, stderr=nowhere)
+    return subprocess.Popen([_CAT], stdin=subprocess.PIPE, stdout=nowhere, stderr=nowhere)

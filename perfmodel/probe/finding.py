@@ -7,7 +7,7 @@ from types import FrameType
 from typing import Any
 
 from .batches import batch_size, is_tensor
-from .model_sketch import is_module
+from .model_sketch import is_from_transformers, is_module, unwrapped
 from .trainer_sketch import innermost
 
 
@@ -81,6 +81,12 @@ def model_trained_by(optimizer: Any) -> Any:
 
 def outermost_module(things: Iterable[Any]) -> Any:
     return [thing for thing in things if is_module(thing)][-1]
+
+
+def inside_wrappers(model: Any) -> list[Any]:
+    core = next(filter(is_from_transformers, model.modules()), None)
+    found = {id(each): each for each in (unwrapped(model), core) if each is not None}
+    return [each for each in found.values() if each is not model]
 
 
 def autocast_dtype() -> str | None:

@@ -47,13 +47,11 @@ class Meter:
 
     def __init__(self) -> None:
         self.steps = 0
-        self.passes = 0  # of the step under way
         self._clock = StepClock()
         self._peaks = Peaks()
-        self._batch_tokens: list[int] = []  # of the step under way
+        self._open: list[BatchSize | None] = []  # the batches of the step under way
         self._steps_by_passes: Counter[int] = Counter()
-        self._widest: BatchSize | None = None
-        self._most_batch_tokens: int | None = None
+        self._extremes: list[BatchSize] = []  # of finished steps: most rows, and most tokens
         self._most_step_tokens: float | None = None
         self._images = ImageLog()
         self._has_paused = False
@@ -63,6 +61,10 @@ class Meter:
     def is_paused(self) -> bool:
         return not self._peaks.training
 
+    @property
+    def passes(self) -> int:
+        return len(self._open)
+
     def resume(self) -> None:
         if not self._peaks.training:
             self._peaks.resume()
@@ -70,26 +72,24 @@ class Meter:
 
     def see(self, batch: Any) -> None:
         self.resume()
-        self.passes += 1
-        size = batch_size(batch)
-        if size and size.length:
-            self._batch_tokens.append(tokens := size.rows * size.length)
-            self._most_batch_tokens = max(self._most_batch_tokens or 0, tokens)
-        self._images.see(batch, size.rows * (size.length or 0) if size else 0)
-        if size and (self._widest is None or size.rows > self._widest.rows):
-            self._widest = size
+        self._open.append(size := batch_size(batch))
+        self._images.see(batch, _tokens(size))
+
+    def drop_earlier_passes(self) -> None:
+        del self._open[:-1]
 
     def step(self, tokens: float | None = None) -> None:
-        count = sum(self._batch_tokens) or tokens
+        each = list(map(_tokens, self._open))
+        count = sum(each) or tokens
         if count:
             self._most_step_tokens = max(self._most_step_tokens or 0, count)
-        self._peaks.end_step(max(self._batch_tokens, default=count or 0), not self.steps)
-        self._batch_tokens.clear()
+        self._peaks.end_step(max(each, default=0) or count or 0, not self.steps)
+        self._extremes = self._with_open_step()
         self._steps_by_passes[self.passes] += 1
         # An epoch may end in a short step, and a loss scaler that skips one joins it to the next.
         if self.passes and self.passes != self._batches():
             self._clock.skip()
-        self.steps, self.passes = self.steps + 1, 0
+        self.steps, self._open = self.steps + 1, []
         self._clock.tick(count or None)
 
     def pause(self) -> None:
@@ -105,11 +105,13 @@ class Meter:
     def stop(self) -> None:
         self._peaks.stop()
 
-    def report(self, error: BaseException | None = None) -> Report:
+    def report(self, error: BaseException | None = None, counts_open_step: bool = False) -> Report:
+        """A pass that no step followed is no part of a run that went well."""
         devices = used_devices()
         is_oom = is_out_of_memory(error, bool(devices))
         # Ctrl-C and sys.exit end a run that was going well. So does an error in a pause.
         died = isinstance(error, Exception) and (self._peaks.training or not self._clock.steps)
+        sizes = self._with_open_step() if died or counts_open_step else self._extremes
         allocated, reserved = self._peaks.of_fullest_device()
         timed = _steady(list(self._clock.steps))
         tokens = [count for _, count in timed if count]
@@ -121,8 +123,8 @@ class Meter:
             timed=timed,
             mean_tokens=statistics.fmean(tokens) if tokens else None,
             most_step_tokens=self._most_step_tokens,
-            most_batch_tokens=self._most_batch_tokens,
-            widest=self._widest,
+            most_batch_tokens=max(map(_tokens, sizes), default=0) or None,
+            widest=next(iter(sizes), None),
             images=self._images.summary(),
             batches=self._batches(),
             may_be_oom=not died and not self._batches() and is_oom,
@@ -136,6 +138,10 @@ class Meter:
             versions=imported_versions(),
         )
 
+    def _with_open_step(self) -> list[BatchSize]:
+        sizes = [*self._extremes, *filter(None, self._open)]
+        return [max(sizes, key=lambda size: size.rows), max(sizes, key=_tokens)] if sizes else []
+
     def _batches(self) -> int:
         counts = self._steps_by_passes
         return max(filter(None, counts), key=lambda passes: (counts[passes], passes), default=0)
@@ -145,6 +151,10 @@ def imported_versions() -> dict[str, str]:
     """Only a library that the script has imported counts: another may merely be installed."""
     modules = {name: sys.modules.get(name) for name in _LIBRARIES}
     return {name: str(getattr(each, "__version__", "")) for name, each in modules.items() if each}
+
+
+def _tokens(size: BatchSize | None) -> int:
+    return size.rows * (size.length or 0) if size else 0
 
 
 def _steady(timed: Sequence[Timed]) -> list[Timed]:

@@ -61,7 +61,7 @@ class ModelSketch(NamedTuple):
 def sketch_model(model: Any) -> ModelSketch:
     parts, sharding = list(model.modules()), sharding_of(model)
     kinds = {type(part).__name__ for part in parts}
-    core = next((part for part in parts if _is_from_transformers(part)), None)
+    core = next((part for part in parts if is_from_transformers(part)), None)
     if core is not None and not sharding and _size(core) < MOSTLY * _size(model):
         core = None
     return ModelSketch(
@@ -131,7 +131,7 @@ def sharding_of(model: Any) -> dict[str, Any]:
     return {}
 
 
-def _is_from_transformers(part: Any) -> bool:
+def is_from_transformers(part: Any) -> bool:
     return is_config(vars(part).get("config")) and hasattr(type(part), "config_class")
 
 

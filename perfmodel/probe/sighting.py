@@ -26,10 +26,11 @@ class Sighting(NamedTuple):
 
     launch: str  # the same on the ranks of one job
     host: str
+    pid: int
     world: World
     report: Report
     doubt: str | None  # why the figures may not be those of the job that they seem to be of
-    is_in_step: bool
+    if_it_died: Report | None  # with the batches of the step under way, if one is
     is_paused: bool
     is_waiting: bool  # it has measured its steps
     has_ended: bool

@@ -1,7 +1,6 @@
 """Hooks that measure an unchanged script: a batch is a forward pass, a step the optimizer's.
 
-A global hook finds the model, and is then removed. After that one call is watched, by a wrapper on
-its module's class: a hook on the module itself would be copied and saved with it.
+A global hook finds the model, and is then removed. After that only its own calls are watched.
 """
 
 import atexit
@@ -12,9 +11,11 @@ import warnings
 import weakref
 from contextlib import suppress
 from pathlib import Path
+from traceback import walk_tb
 from typing import Any
 
 from . import finding
+from .calls import watch_calls
 from .sighting import STEPS, STOP
 from .training import Training
 
@@ -60,38 +61,34 @@ class Tap:
             self._search.remove()
             trainer = next(filter(finding.is_trainer, running), None)
             self._training = Training(self._folder, model, trainer)
-            self._watch(module)
+            self._watch(module, self._training)
             self._called(module, args, finding.keywords_of_call(sys._getframe()))
         except Exception:
             self._give_up()
 
-    def _watch(self, entry: Any) -> None:
-        kind, torch = type(entry), self._torch
-        own, self._entry = vars(kind).get("__call__"), weakref.ref(entry)
+    def _watch(self, entry: Any, training: Training) -> None:
+        """An evaluation often calls the model inside its wrappers, as `generate` does."""
+        self._entry = weakref.ref(entry)
+        inner = [] if training.setup.model.is_compiled else finding.inside_wrappers(entry)
+        for module in (entry, *inner):
+            watch_calls(module, self._called, self._failed)
 
-        def __call__(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-            call = own.__get__(module) if own else super(kind, module).__call__  # type: ignore[misc]
-            if torch.compiler.is_compiling() or not self._entry or module is not self._entry():
-                return call(*args, **kwargs)
-            self._called(module, args, kwargs)
-            try:
-                return call(*args, **kwargs)
-            except (RuntimeError, MemoryError):
-                if (training := self._own_training()) and not training.meter.is_paused:
-                    training.has_failed_pass = True
-                raise
-
-        kind.__call__ = __call__
+    def _failed(self) -> None:
+        if (training := self._own_training()) and training.meter.passes:
+            training.has_failed_pass = True
 
     def _called(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         training = self._own_training()
         try:
             if training is None or self._torch._C._current_graph_task_id() != -1:  # recomputing
                 return
+            if self._lead is None and training.was_updated():  # by hand, or in a compiled function
+                self._count_step(training)
             # Many loops never leave the evaluation mode that `from_pretrained` sets.
             if self._torch.is_grad_enabled() and (module.training or not self._was_in_train_mode):
-                self._was_in_train_mode = module.training
-                training.see(finding.batch_of(args, kwargs))
+                if self._entry and id(module) == id(self._entry()):
+                    self._was_in_train_mode = module.training
+                    training.see(finding.batch_of(args, kwargs))
             elif not (training.meter.passes or module.training):  # an evaluation
                 training.meter.pause()
         except Exception:
@@ -100,9 +97,6 @@ class Tap:
     def _stepped(self, optimizer: Any, *_: Any) -> None:
         if self._torch.compiler.is_compiling():
             return
-        if self._has_stopped:  # the script caught the exit, and trains on
-            self._at_exit()
-            os._exit(0)
         try:
             if self._lead is None and finding.has_real_weights(optimizer):
                 self._lead = id(optimizer)
@@ -111,12 +105,18 @@ class Tap:
                 return
             # Several optimizers, or one that is called for each group of weights, make one step.
             if training.meter.passes or (training.is_hidden and id(optimizer) == self._lead):
-                training.step()
-                self._steps += 1
-                if self._steps == self._limit and not _counts_its_own_steps():
-                    self._stop(training)
+                self._count_step(training)
         except Exception:
             self._give_up()
+
+    def _count_step(self, training: Training) -> None:
+        if self._has_stopped:  # the script caught the exit, and trains on
+            self._at_exit()
+            os._exit(0)
+        training.step()
+        self._steps += 1
+        if self._steps == self._limit and not _counts_its_own_steps():
+            self._stop(training)
 
     def _make_sure_of_model(self, optimizer: Any) -> None:
         """The model that was found may be another than the one that learns, or none was."""
@@ -155,11 +155,19 @@ class Tap:
                 error = None if self._has_stopped else getattr(sys, "last_value", None)
                 if error is None:
                     training.meter.finish()
+                elif training.is_between_steps() and _is_other_work(error):
+                    training.meter.pause()
                 training.write(error, is_waiting=self._has_stopped, has_ended=True)
 
 
 def attach(folder: str) -> None:
     Tap(Path(folder))
+
+
+def _is_other_work(error: BaseException) -> bool:
+    """Whether an error between two steps came from some model's loading or passes."""
+    names = (frame.f_globals.get("__name__", "") for frame, _ in walk_tb(error.__traceback__))
+    return any(name.startswith(("torch.", "transformers.modeling", "peft.")) for name in names)
 
 
 def _counts_its_own_steps() -> bool:

@@ -30,16 +30,28 @@ class Training:
         self._forwards = self._backwards = 0
         self._ooms = _ooms()
         sketch = sketch_model(model)
-        setup = Setup(
+        self.setup = Setup(
             model=sketch._replace(is_compiled=True) if is_hidden else sketch,
             optimizers=list(map(sketch_optimizer, finding.optimizers_of(model))),
             trainer=None if trainer is None else sketch_trainer(trainer),
             autocast=finding.autocast_dtype(),
         )
-        self._put(SETUP, setup)
+        self._put(SETUP, self.setup)
         weight = next(weight for weight in model.parameters() if weight.requires_grad)
+        self._weight, self._version = weakref.ref(weight), weight._version
         if weight.is_leaf and not is_hidden:
             weight.register_post_accumulate_grad_hook(self._count_backward)
+
+    def was_updated(self) -> bool:
+        """Whether a weight has changed in place since this was last asked. Sharding does that."""
+        weight, before = self._weight(), self._version
+        if weight is None or self.setup.model.sharding:
+            return False
+        self._version = weight._version
+        return self._version != before and self._backwards > 0 and self.meter.passes > 0
+
+    def is_between_steps(self) -> bool:
+        return self.meter.steps > 0 and not (self.meter.passes or self.is_hidden)
 
     def see(self, batch: Any) -> None:
         self._forwards += 1
@@ -48,8 +60,9 @@ class Training:
             self.write()
 
     def step(self) -> None:
-        if not self.meter.steps:  # a script may try a forward pass before it trains
-            self._forwards, self._backwards = 1, 0
+        if not (self.meter.steps or self.setup.optimizers):  # they were made after the first pass
+            optimizers = list(map(sketch_optimizer, finding.optimizers_of(self.model())))
+            self._put(SETUP, self.setup._replace(optimizers=optimizers))
         self.meter.step()
         is_due = time.monotonic() - self._written_at > _WRITES_EVERY_S
         if is_due or self.meter.steps.bit_count() == 1:
@@ -63,10 +76,13 @@ class Training:
         sighting = Sighting(
             launch=self._path.name if size == 1 else str(ranks),
             host=socket.gethostname(),
+            pid=self.pid,
             world=self._world,
             report=report,
             doubt=self._doubt(),
-            is_in_step=self.meter.passes > 0,
+            if_it_died=self.meter.report(error, counts_open_step=True)
+            if self.meter.passes
+            else None,
             is_paused=self.meter.is_paused,
             is_waiting=is_waiting,
             has_ended=has_ended,
@@ -79,11 +95,14 @@ class Training:
             return None
         if self.has_failed_pass or (_ooms() > self._ooms and not self.meter.is_paused):
             return "the script went on after a pass had failed"
-        if self._backwards and self._forwards - 1 > _SEVERAL * self._backwards:
+        if self._backwards and self._forwards > _SEVERAL * self._backwards:
             return "each backward pass had several forward passes"
         return None
 
     def _count_backward(self, _: Any) -> None:
+        if not self._backwards:  # a script may try a forward pass before it trains
+            self.meter.drop_earlier_passes()
+            self._forwards = 1
         self._backwards += 1
 
     def _put(self, suffix: str, record: Setup | Sighting) -> None:

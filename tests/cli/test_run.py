@@ -5,8 +5,10 @@ import os
 import sys
 from pathlib import Path
 
+import dill
 import psutil
 import pytest
+import torch
 
 from perfmodel.runs import store
 from tests.stand_ins import nvml
@@ -149,7 +151,7 @@ def test_a_module_that_is_not_the_job_s_model_is_timed_and_not_stored(run):
     assert not store.load()
 
 
-def test_two_ranks_under_a_shell_script_store_one_run_and_leave_no_process(run):
+def test_two_ranks_under_scripts_store_one_run_and_leave_no_process(run):
     loop = """
 import subprocess
 torch.distributed.init_process_group("gloo")
@@ -160,7 +162,8 @@ while True:
     optimizer.step()
 """
     launch = f"{BIN}/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 train.py"
-    Path("launch.sh").write_text(f"{launch}\ntouch uploaded\n")
+    Path("launch.py").write_text(f"import os; os.system('{launch}'); open('uploaded', 'w')")
+    Path("launch.sh").write_text(f"{sys.executable} launch.py\ntouch uploaded\n")
     done = run(PLAIN + loop, "--job", "job.json", "--steps", 4, command=("bash", "launch.sh"))
     found = stored()
     assert (found.job.hardware.gpus, found.metadata["ranks_heard"]) == (2, 2)
@@ -213,3 +216,39 @@ lightning.Trainer(accumulate_grad_batches=2, logger=False, enable_checkpointing=
         "sgd",
         {},
     )
+
+
+def test_stray_passes_and_a_compiled_optimizer_change_nothing_and_the_model_still_pickles(run):
+    script = """
+import cloudpickle, dill
+class Net(torch.nn.Module):
+    def forward(self, ids):
+        return self.inner(ids)
+net = Net()
+net.inner = model
+net(torch.randint(128, (9, 50)))
+update = torch.compile(lambda: optimizer.step(), backend="eager")
+for _ in range(5):
+    net(torch.randint(128, (2, 16))).sum().backward()
+    update()
+net(torch.randint(128, (30, 200)))
+torch.compile(lambda ids: net(ids), backend="eager", fullgraph=True)(torch.randint(128, (2, 16)))
+for name, library in (("a", cloudpickle), ("b", dill)):
+    open(name, "wb").write(library.dumps(net))
+"""
+    run(PLAIN + script, "--job", "job.json")
+    assert (batch_of(stored()), stored().set_aside) == ((2, 1, 16), {})
+    for name in "ab":
+        net = dill.loads(Path(name).read_bytes())
+        assert net(torch.zeros(1).long()).shape == (1, 128)
+
+
+def test_an_oom_of_another_model_after_training_is_not_the_job_s(run):
+    script = """
+for _ in range(4):
+    model(torch.randint(128, (2, 16))).sum().backward()
+    optimizer.step()
+torch.nn.Linear(1 << 24, 1 << 24)
+"""
+    run(PLAIN + script, "--job", "job.json", status=1)
+    assert stored().measured.outcome == "ok"

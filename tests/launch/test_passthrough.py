@@ -112,3 +112,9 @@ def test_a_home_that_cannot_be_made_does_not_keep_the_command_from_running(cli, 
     Path("file").touch()
     monkeypatch.setenv("PERFMODEL_HOME", "file/home")
     assert cli("run", "echo", "trained").stdout == "trained\n"
+
+
+def test_what_a_script_without_a_first_line_leaves_in_the_background_goes_on_writing(cli):
+    Path("launch").write_text("(sleep 2; echo late; echo later) &")
+    Path("launch").chmod(0o755)
+    assert cli("run", "./launch").stdout == "late\nlater\n"
