@@ -159,6 +159,10 @@ def _add_quantization(
         "training.quantization": quantization,
         "training.upcast_frozen": draft.fields.get("training.load_dtype") == "fp32",
     }
+    if quantization == "nf4":
+        draft.fields["training.double_quantization"] = bool(
+            settings.get("bnb_4bit_use_double_quant")
+        )
     if shape.experts and quantization in ("nf4", "int8"):
         experts = (weight for weight in sketch.weights if ".experts." in weight.name)
         draft.fields[QUANTISED_EXPERTS] = any(weight.is_packed for weight in experts)

@@ -114,7 +114,8 @@ def _is_file(path: Path) -> bool:
 def _recognised(name: str, data: Mapping[str, Any], path: Path | None) -> Source:
     if isinstance(data.get("job"), Mapping) and ("verdict" in data or "measured" in data):
         return Source(name, JOB, data["job"], path)  # a saved answer, or a run
-    refuse_unread_config(name, data)
     kind = format_of(data)
+    if not kind.startswith("swift"):  # its saved arguments hold those of a server too
+        refuse_unread_config(name, data)
     is_dump = kind in DUMPS or (kind == "torchtitan" and name.endswith(".json"))
     return Source(name, kind, data, path, is_dump=is_dump)

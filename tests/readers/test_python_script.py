@@ -245,7 +245,7 @@ def test_the_trainers_class_says_the_objective(saved, understood):
 )
 def test_unsloth_has_defaults_and_rules_of_its_own(saved, understood, parts, expected):
     draft = understood(saved(unsloth(**parts), "a.py"), **expected)
-    assert draft.unmodelled == []
+    assert all("dynamic 4-bit" in text for text in draft.unmodelled)
 
 
 def test_unsloths_ceiling_alone_stops_no_job(saved, main):
@@ -272,7 +272,7 @@ def test_a_notebook_is_read_past_its_magics(saved, understood):
         memory_fraction=0.76,
         precision="fp16-pure",
     )
-    assert draft.unmodelled == []
+    assert list(draft.effects.values()) == ["more"]  # what its 4-bit checkpoints keep in 16 bits
     with pytest.raises(InvalidJob, match=r"a\.ipynb: cell 2, line 1: .*Correct"):
         read([saved(notebook("x = 1", "SFTConfig(("), "a.ipynb")])
 

@@ -95,6 +95,7 @@ def test_args_json_gives_the_world_and_no_limit_that_nobody_set(saved, understoo
     arguments = {"model": "Qwen/Qwen2.5-7B", "model_type": "qwen2", "tuner_type": "lora"}
     arguments |= {"max_length": 32768, "model_info": "ModelInfo(max_model_len=32768, config=None)"}
     arguments |= {"global_world_size": 16, "local_world_size": 8, "vera_rank": 256, "fsdp": []}
+    arguments["max_model_len"] = None
     arguments |= {
         "deepspeed": {"zero_optimization": {"stage": 2}},
         "gradient_accumulation_steps": None,

@@ -135,6 +135,8 @@ def resident_states(rank: Rank, held: Holdings) -> tuple[dict[str, float], float
     job, choices, whole, sizes = rank.job, rank.choices, rank.whole, rank.sizes
     weights = states.weight_bytes(whole, sizes) * held.weight_share
     optimizer = states.optimizer_bytes(job, choices, whole, rank.outer, sizes)
+    if rank.stage.first and choices.habits.transformers_models:
+        optimizer += states.wide_table_bytes(job, rank.parts.entry)
     terms = {
         "weights": weights,
         "master weights": whole.learned * sizes.master * rank.share_from(1),
@@ -240,7 +242,10 @@ def evaluation_moments(step: Step, phase: str) -> list[Formula]:
     held = step.held
     gathered = max(held.gathered_at_loss, held.gathered_in_layer)
     state = step.state(held.gradients_at_rest, gathered, step.layers.cached_casts)
+    logits = step.loss.evaluating
+    if phase == LOG_PROBABILITIES and step.rank.choices.loss == "chunked":
+        logits = step.loss.saved + step.loss.forward
     return [
         Formula(phase, state, working=step.layers.evaluating),
-        Formula(phase, state, logits=step.loss.evaluating),
+        Formula(phase, state, logits=logits),
     ]

@@ -68,6 +68,14 @@ def optimizer_bytes(
     return optimizer.moments * moment
 
 
+def wide_table_bytes(job: Job, table: Weights) -> float:
+    """The Trainer has bitsandbytes keep the embeddings' moments in 32 bits (`create_optimizer`)."""
+    if not job.training.optimizer.endswith("-8bit"):
+        return 0.0
+    optimizer = OPTIMIZERS[job.training.optimizer]
+    return optimizer.moments * (FP32 - optimizer.moment_size) * table.trained
+
+
 def optimizer_temporaries(
     job: Job, choices: Choices, stepped: float, largest: float, size: float
 ) -> float:

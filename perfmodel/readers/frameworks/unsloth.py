@@ -115,9 +115,9 @@ def _read_weights(config: ConfigKeys, defaults: Keys) -> None:
         values["load_in_4bit"] = defaults["load_in_4bit"] = True
     if config.flag("load_in_4bit"):
         values.setdefault("bnb_4bit_use_double_quant", True)
-        config.draft.unchecked.append(
-            "the layers that Unsloth's dynamic 4-bit checkpoints keep in 16 bits"
-        )
+        text = "the layers that Unsloth's dynamic 4-bit checkpoints keep in 16 bits"
+        config.draft.unmodelled.append(text)
+        config.draft.effects[text] = "more"
     elif name.startswith("unsloth/"):  # it turns to the 16-bit twin of its own checkpoints
         values["model_name"] = re.sub("(-unsloth)?-bnb-4bit$", "", str(values["model_name"]))
     if is_full:

@@ -20,7 +20,7 @@ _COMMENT = r"(?<!\S)#.*"
 _OWN_PATH = r"\$0\b|\$\{0\}|\$BASH_SOURCE\b|\$\{BASH_SOURCE(?:\[0\])?\}"
 # Flags that only the trainer has, and beside which new ones go.
 _ANCHORS = """micro_batch_size per_device_train_batch_size seq_length num_layers model_name_or_path
-output_dir learning_rate"""
+output_dir learning_rate dataset"""
 
 
 def edited_script(text: str, script: Source, keys: Keys) -> str:
