@@ -23,6 +23,7 @@ from perfmodel.spec.resolve import resolve_draft, resolve_fields
 from perfmodel.spec.site import GPU, Site, read_site
 
 if TYPE_CHECKING:
+    from perfmodel.planning.diagnosis.record import Diagnosis
     from perfmodel.planning.plan import Planner
     from perfmodel.spec.plan import Plan
 
@@ -106,6 +107,18 @@ def planner(
         return read_draft(sources, {**fixed, **hardware})
 
     return Planner(default_predictor(), read_on, gpu, gpus, tokens, price)
+
+
+def diagnose(
+    sources: Sequence[Source], overrides: Mapping[str, object], log: str, name: str
+) -> "Diagnosis":
+    """What the text of a log says of the job's run. `name` is the log's, for messages."""
+    from perfmodel.planning.diagnosis.reading import diagnose_log
+
+    def read_with(change: Mapping[str, object]) -> Draft:
+        return read_draft(sources, {**overrides, **change})
+
+    return diagnose_log(log, name, read_with, answer_draft)
 
 
 @contextlib.contextmanager

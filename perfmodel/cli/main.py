@@ -14,7 +14,13 @@ from perfmodel.spec.errors import BadInput
 BAD_INPUT = 2
 OWN_FAULT = 3
 INTERRUPTED, CUT_OFF = 130, 141  # as a shell reports SIGINT and SIGPIPE
-_ONLY_REPORT = ("predict", "check", "plan", "runs")  # the others may have work left to do
+_ONLY_REPORT = (
+    "predict",
+    "check",
+    "plan",
+    "diagnose",
+    "runs",
+)  # the others may have work left to do
 _NOT_ALLOWED = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR)
 _RARELY = 200_000  # new objects between two searches for cycles: more than one answer makes
 

@@ -13,6 +13,7 @@ COMMANDS = (
     "predict",
     "check",
     "plan",
+    "diagnose",
     "run",
     "collect",
     "calibrate",

@@ -29,6 +29,10 @@ _OOM = re.compile(r"(?:CUDA|HIP)(?: error:)? out of memory|torch\.(?:cuda\.)?Out
 _CRASH = re.compile(r"Traceback \(most recent call last\)|ChildFailedError")
 
 
+class NothingTimed(BadInput):
+    """The log has neither an error nor a step that can be timed."""
+
+
 def read_log(
     path: Path,
     job: Job | None = None,
@@ -46,7 +50,7 @@ def read_log(
     if job is None:
         draft = _own_draft(text, path, overrides or {})
         job, given, unpacked = resolve_draft(draft).job, draft.fields, is_unpacked(draft)
-    return _run(text, path, job, given, unpacked)
+    return run_in(text, path, job, given, unpacked)
 
 
 def import_log(path: Path, state: ImportState) -> Run:
@@ -54,7 +58,7 @@ def import_log(path: Path, state: ImportState) -> Run:
     text = log_text(path)
     draft = state.job or _own_draft(text, path, state.missing)
     resolved = resolve_draft(draft)
-    run, warnings = _run(text, path, resolved.job, draft.fields, is_unpacked(draft))
+    run, warnings = run_in(text, path, resolved.job, draft.fields, is_unpacked(draft))
     by_the_log = [warning.partition(" ")[0] + ":" for warning in warnings]
     questions = [question.text for question in draft.open_questions]
     state.warnings.update([*resolved.warnings, *resolved.unmodelled, *questions, *warnings])
@@ -86,7 +90,7 @@ def _own_draft(text: str, path: Path, overrides: Mapping[str, object]) -> Draft:
     return read(sources, overrides)
 
 
-def _run(
+def run_in(
     text: str, path: Path, job: Job, given: Collection[str], unpacked: bool
 ) -> tuple[Run, list[str]]:
     warnings: list[str] = []
@@ -106,7 +110,8 @@ def _run(
         figures = _figures(text, reading, job, unpacked, warnings)
         run = run_of(figures, reading, job, {*given, *stated}, unpacked)
     except ValueError as error:
-        raise BadInput(f"{path}: {str(error).rstrip('.')}.") from None
+        kind = NothingTimed if isinstance(error, NothingTimed) else BadInput
+        raise kind(f"{path}: {str(error).rstrip('.')}.") from None
     metadata = {"log": path.name, **circumstances(text)}
     return replace(run, id=f"log-{digest(text)[:12]}", metadata=metadata), warnings
 
@@ -122,8 +127,8 @@ def _figures(
     if _CRASH.search(ending):
         return {"outcome": "failed"}
     if reading is None:
-        raise ValueError(
+        raise NothingTimed(
             "no training step and no error is in this log. Give the output of Megatron-LM, "
             "nanotron, torchtitan or the Hugging Face Trainer, from the rank that prints the steps"
         )
-    raise ValueError("the log ends before a step after warm-up was timed. Give a longer one")
+    raise NothingTimed("the log ends before a step after warm-up was timed. Give a longer one")

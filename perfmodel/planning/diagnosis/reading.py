@@ -1,0 +1,63 @@
+"""Which question a log raises: why it died, or how fast it runs."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from perfmodel.planning.diagnosis.death import diagnose_death
+from perfmodel.planning.diagnosis.record import Diagnosis, diagnosis
+from perfmodel.planning.diagnosis.speed import diagnose_speed
+from perfmodel.planning.targets import Reader
+from perfmodel.readers.frameworks.trainer import is_unpacked
+from perfmodel.runs.logs import NothingTimed, run_in
+from perfmodel.runs.logs.ending import ending_of
+from perfmodel.spec.answer import Answer
+from perfmodel.spec.draft import Draft
+from perfmodel.spec.fields import value_of
+from perfmodel.spec.gpus import all_gpus
+from perfmodel.spec.resolve import resolve_draft
+from perfmodel.spec.run import GIB, step_seconds
+
+_GPU = "hardware.gpu"
+_FROM_THE_LOG = ("training.global_batch", "training.mean_seq_len")
+_TRACEBACK = "Traceback (most recent call last)"
+
+
+def diagnose_log(
+    text: str, name: str, read: Reader, answer_of: Callable[[Draft], Answer]
+) -> Diagnosis:
+    ending, draft = ending_of(text), read({})
+    if ending:
+        card = _card(ending.total) if ending.total and _GPU not in draft.fields else {}
+        if card:
+            draft = read(card)
+            draft.warnings.append(f"The GPU is taken as {card[_GPU]}, by its size. Give --gpu.")
+        return diagnose_death(
+            ending, draft, answer_of(draft), lambda change: answer_of(read({**card, **change}))
+        )
+    job, said = resolve_draft(draft).job, "The log shows no lack of memory, and no timed steps."
+    if _TRACEBACK in text[text.rfind("loss") + 1 :]:
+        said = f"The run ended in an error that is no lack of memory: {_error_line(text)}"
+        return diagnosis("unknown", [said], [], {"outcome": "failed"}, answer_of(draft))
+    try:
+        run, warnings = run_in(text, Path(name), job, draft.fields, is_unpacked(draft))
+    except NothingTimed:
+        return diagnosis("unknown", [said], [], {}, answer_of(draft))
+    seen = {each: value_of(run.job, each) for each in _FROM_THE_LOG}
+    draft = read({each: value for each, value in seen.items() if value != value_of(job, each)})
+    draft.warnings += warnings
+    if (seconds := step_seconds(run)) is None:
+        return diagnosis("unknown", [said], [], {}, answer_of(draft))
+    return diagnose_speed(run, seconds, text, answer_of(draft))
+
+
+def _card(size: float) -> dict[str, object]:
+    cards = [gpu for gpu in all_gpus() if gpu.vendor != "cpu"]
+    nearest = min(cards, key=lambda gpu: abs(gpu.memory_gib - size / GIB))
+    return {_GPU: nearest.name, "hardware.memory_gib": size / GIB}
+
+
+def _error_line(text: str) -> str:
+    """A traceback's frames are indented, and its error is not."""
+    lines = text.rpartition(_TRACEBACK)[2].splitlines()[1:]
+    bare = (line.partition("]: ")[2] if line.startswith("[rank") else line for line in lines)
+    return next((line for line in bare if line[:1].strip()), "")[:300]
