@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
+from perfmodel.predictor.duration import with_duration
 from perfmodel.predictor.predictor import default_predictor
 from perfmodel.predictor.questions import answer_with, unless_guessed
 from perfmodel.readers.model_choice import is_path
 from perfmodel.readers.read import load_all, read
+from perfmodel.spec.amount import Amount
 from perfmodel.spec.answer import Answer
 from perfmodel.spec.draft import Draft, Guess, Resolved
 from perfmodel.spec.errors import InvalidJob, shown
@@ -25,6 +27,8 @@ from perfmodel.spec.site import GPU, Site, read_site
 if TYPE_CHECKING:
     from perfmodel.planning.diagnosis.record import Diagnosis
     from perfmodel.planning.plan import Planner
+    from perfmodel.planning.plan_request import Request
+    from perfmodel.readers.data.counting import Progress
     from perfmodel.spec.plan import Plan
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | Job
@@ -41,14 +45,19 @@ def predict(
     nodes: int | None = None,
     model: str | None = None,
     overrides: Mapping[str, object] | None = None,
+    dataset: str | os.PathLike[str] | None = None,
+    tokens: float | str | None = None,
+    price: float | str | None = None,
 ) -> Answer:
     """Whether a job fits, and how fast it runs.
 
     A source is a job file, a framework's own config, a mapping or a Job; several are merged left
-    to right. The other arguments win over them, `overrides` by dotted job field. Raises InvalidJob.
+    to right. The other arguments win over them, `overrides` by dotted job field. `dataset` is
+    read in place of the data that the config names, `tokens` is the amount of training, and `price`
+    that of one GPU for an hour. Raises InvalidJob.
     """
     changes = overrides_of(gpu, gpus, nodes, model) | dict(overrides or {})
-    return answer_draft(read_draft([source, *more], changes))
+    return answer_draft(priced(read_with_data([source, *more], changes, dataset), tokens, price))
 
 
 def predict_many(jobs: Iterable[Source]) -> list[Answer]:
@@ -77,36 +86,47 @@ def plan(
     price: float | str | Sequence[float] | Mapping[str, float] | None = None,
     top: int | None = TOP,
     tight: bool = False,
+    dataset: str | os.PathLike[str] | None = None,
+    fix: str | Iterable[str] = (),
+    max: str | None = None,
 ) -> "Plan":
     """The layouts of a job that fit, fastest first, at the same global batch.
 
     The job is given as to `predict`, but `gpu` and `gpus` may be lists. `tokens` adds the days
     that they take, and `price`, of one GPU for an hour, their cost. Of each choice of hardware the
-    `top` layouts are kept, or all for None; `tight` keeps risky ones too. Raises InvalidJob.
+    `top` layouts are kept, or all for None; `tight` keeps risky ones too. `fix` names fields that
+    stay as they are. With `max`, `seq_len` or `micro_batch`, it finds the largest that fits
+    instead. Raises InvalidJob.
     """
+    from perfmodel.planning.plan_request import Request
+
     if top is not None and (type(top) is not int or top < 1):
         raise InvalidJob(f"top is {shown(top)}: write a whole number from 1, or None for all.")
     changes = overrides_of(None, None, nodes, model) | dict(overrides or {})
-    return planner([source, *more], changes, gpu, gpus, tokens, price).plan(top, tight)
+    request = Request(gpu=gpu, gpus=gpus, tokens=tokens, price=price, fix=fix, largest=max)
+    return planner([source, *more], changes, request, dataset).plan(top, tight)
 
 
 def planner(
     sources: Sequence[Source],
     overrides: Mapping[str, object],
-    gpu: object,
-    gpus: object,
-    tokens: object,
-    price: object,
+    request: "Request",
+    dataset: str | os.PathLike[str] | None = None,
+    progress: "Progress" = lambda *_: None,
 ) -> "Planner":
+    from perfmodel.planning.largest import LargestPlanner
     from perfmodel.planning.plan import Planner
 
     fixed = flatten(overrides)
-    gpu, gpus = fixed.pop("hardware.gpu", gpu), fixed.pop("hardware.gpus", gpus)
+    gpu, gpus = fixed.pop("hardware.gpu", request.gpu), fixed.pop("hardware.gpus", request.gpus)
 
     def read_on(hardware: Mapping[str, object]) -> Draft:
-        return read_draft(sources, {**fixed, **hardware})
+        if str(request.largest).endswith("seq_len"):  # whatever lengths the data has
+            return read_draft(sources, {**fixed, **hardware})
+        return read_with_data(sources, {**fixed, **hardware}, dataset, progress)
 
-    return Planner(default_predictor(), read_on, gpu, gpus, tokens, price)
+    kind = Planner if request.largest is None else LargestPlanner
+    return kind(default_predictor(), read_on, replace(request, gpu=gpu, gpus=gpus))
 
 
 def diagnose(
@@ -116,7 +136,7 @@ def diagnose(
     from perfmodel.planning.diagnosis.reading import diagnose_log
 
     def read_with(change: Mapping[str, object]) -> Draft:
-        return read_draft(sources, {**overrides, **change})
+        return read_with_data(sources, {**overrides, **change})
 
     return diagnose_log(log, name, read_with, answer_draft)
 
@@ -140,6 +160,7 @@ def answer_batch(
     """For each source its answer, or what is wrong with it."""
     predictor, site = default_predictor(), read_site()
     items: list[Resolved | Answer | InvalidJob] = []
+    amounts: dict[int, Amount] = {}
     for source in sources:
         if isinstance(source, InvalidJob):
             items.append(source)
@@ -147,21 +168,27 @@ def answer_batch(
             items.append(plain)
         else:
             try:
-                draft = read_draft([source], overrides or {})
+                draft = read_with_data([source], overrides or {})
                 resolved, questions = resolve_draft(draft), draft.open_questions
+                amounts[len(items)] = draft.amount
                 items.append(
                     answer_with(predictor.answers, resolved, questions) if questions else resolved
                 )
             except InvalidJob as error:
                 items.append(error)
     answers = iter(predictor.answers([item for item in items if isinstance(item, Resolved)]))
-    return [next(answers) if isinstance(item, Resolved) else item for item in items]
+    found = [next(answers) if isinstance(item, Resolved) else item for item in items]
+    for place, amount in amounts.items():
+        if isinstance(answer := found[place], Answer):
+            found[place] = with_duration(answer, amount)
+    return found
 
 
 def answer_draft(draft: Draft) -> Answer:
     """The whole answer to what some files say."""
     predictor, resolved = default_predictor(), resolve_draft(draft)
     answer = answer_with(predictor.answers, resolved, draft.open_questions)
+    answer = with_duration(answer, draft.amount)
     if answer.verdict == "fits":
         return answer
     from perfmodel.layouts.space import Space
@@ -193,6 +220,43 @@ def guesses_in(draft: Draft) -> list[Guess]:
         return draft.guesses
     largest = max(card.memory_gib for card in cards)
     return [Guess(caveat, {"hardware.memory_gib": largest}), *draft.guesses]
+
+
+def read_with_data(
+    sources: Sequence[Source],
+    overrides: Mapping[str, object],
+    dataset: str | os.PathLike[str] | None = None,
+    progress: "Progress" = lambda *_: None,
+) -> Draft:
+    """As `read_draft`, at the lengths of the job's data if all of that is on this machine."""
+    draft = read_draft(sources, overrides)
+    if dataset is not None:
+        from perfmodel.readers.data.keys import files_of
+
+        if not (files := files_of(name := os.fspath(dataset), None)):
+            raise InvalidJob(
+                f"--dataset {name}: there is no such data here, and none is downloaded. Give a "
+                "JSONL, JSON, CSV or Parquet file, or a folder of them."
+            )
+        draft.amount = replace(draft.amount, files={name: files})
+    if absent := [name for name, files in draft.amount.files.items() if not files]:
+        text = f"{shown(absent[0], 100)} is not here. For its lengths and hours, give --dataset"
+        draft.assumptions.append(text)
+    elif draft.amount.files:
+        from perfmodel.readers.data.applying import apply_data
+
+        apply_data(draft, progress)
+    return draft
+
+
+def priced(draft: Draft, tokens: object, price: object) -> Draft:
+    if tokens is not None or price is not None:
+        from perfmodel.planning.plan_request import prices, token_count
+
+        each = prices(price, [resolve_draft(draft).job.hardware.gpu]).values()
+        amount = token_count(tokens) or draft.amount.tokens
+        draft.amount = replace(draft.amount, tokens=amount, price=next(iter(each), None))
+    return draft
 
 
 def read_draft(

@@ -54,10 +54,10 @@ def command(
 
 def _judge(file: str, changes: Mapping[str, object], json: bool) -> str | None:
     """Print one file's answer, and give its verdict: None if the file is bad."""
-    from perfmodel.api import check_draft, read_draft
+    from perfmodel.api import check_draft, read_with_data
 
     try:
-        answer = check_draft(read_draft([file], changes))
+        answer = check_draft(read_with_data([file], changes))
     except InvalidJob as error:
         message = str(error) if file in str(error) else f"{file}: {error}"
         echo(printable(message), err=True)

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from perfmodel.cli.pipes import Progress
 from perfmodel.spec.errors import BadInput, InvalidJob, shown
 
 if TYPE_CHECKING:
@@ -42,9 +43,11 @@ def need_a_job(files: Sequence[str] | None, changes: dict[str, object]) -> list[
 
 
 @contextmanager
-def merged(files: Sequence[str], changes: Mapping[str, object]) -> Iterator["Draft"]:
+def merged(
+    files: Sequence[str], changes: Mapping[str, object], dataset: str | None = None
+) -> Iterator["Draft"]:
     """The files as one job. If several are whole jobs, a warning or the error inside says so."""
-    from perfmodel.api import read_draft
+    from perfmodel.api import read_with_data
 
     jobs = [file for file in files if _is_a_whole_job(file)] if files[1:] else []
     hint = (
@@ -52,7 +55,7 @@ def merged(files: Sequence[str], changes: Mapping[str, object]) -> Iterator["Dra
         "To judge them apart, use `perfmodel check --each`."
     )
     try:
-        draft = read_draft(files, changes)
+        draft = read_with_data(files, changes, dataset, Progress())
         draft.warnings[:0] = [hint] if jobs[1:] else []
         yield draft
     except InvalidJob as error:

@@ -52,7 +52,9 @@ def _several(flag: str, metavar: str, text: str) -> object:
 GpuKinds = Annotated[
     list[str] | None,
     _several(
-        "--gpu", "NAME,...", "Kinds of GPU to compare. Default: the file's, or this machine's."
+        "--gpu",
+        "NAME,...",
+        "Kinds of GPU to compare, or all. Default: the file's, or this machine's.",
     ),
 ]
 GpuCounts = Annotated[
@@ -60,15 +62,34 @@ GpuCounts = Annotated[
 ]
 Tokens = Annotated[
     str | None,
-    typer.Option(
-        metavar="N", help="Add the days that this many tokens (or images) take: 1e9, 15T."
-    ),
+    typer.Option(metavar="N", help="The amount of training, in tokens or images: 1e9, 15T."),
 ]
 Price = Annotated[
     list[str] | None,
     _several(
         "--price", "P,...", "Add the cost, at this price of a GPU-hour: 2.5, or H100=2.5,L4=1."
     ),
+]
+Dataset = Annotated[
+    str | None,
+    typer.Option(metavar="PATH", help="Local data to read, in place of what the config names."),
+]
+OnePrice = Annotated[
+    str | None, typer.Option("--price", metavar="P", help="Add the cost, at this for a GPU-hour.")
+]
+Verbose = Annotated[bool, typer.Option("--verbose", help="Also list the routine defaults.")]
+Fix = Annotated[
+    list[str] | None, _several("--fix", "FIELD,...", "Keep a field as it is: parallel.cp.")
+]
+Max = Annotated[
+    str | None,
+    typer.Option(
+        "--max", metavar="FIELD", help="Find the largest seq_len or micro_batch that fits."
+    ),
+]
+WriteConfig = Annotated[
+    str | None,
+    typer.Option(metavar="FILE", help="Save a copy of your own file with the winner's changes."),
 ]
 Top = Annotated[
     int, typer.Option(min=0, metavar="N", help="Layouts to keep for each hardware; 0 keeps all.")

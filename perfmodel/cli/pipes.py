@@ -2,6 +2,8 @@
 
 import os
 import sys
+import time
+from pathlib import Path
 from typing import TextIO
 
 import msgspec
@@ -30,3 +32,21 @@ def _write_line(stream: TextIO, line: bytes) -> None:
     stream.flush()
     stream.buffer.write(line + b"\n")
     stream.buffer.flush()
+
+
+class Progress:
+    """Of reading a large file, on standard error: one line in a terminal, and a few in a log."""
+
+    _QUIET_S, _LOG_S = 1.0, 10.0
+
+    def __init__(self) -> None:
+        self._due, self._has_shown = time.monotonic() + self._QUIET_S, False
+
+    def __call__(self, path: Path, share: float) -> None:
+        is_over, is_terminal = share >= 1 and self._has_shown, sys.stderr.isatty()
+        if is_over or (share < 1 and time.monotonic() >= self._due):
+            self._due = time.monotonic() + (self._QUIET_S if is_terminal else self._LOG_S)
+            self._has_shown = not is_over
+            end = "\r" if is_terminal and not is_over else "\n"
+            text = f"Counting the tokens of {path.name!r}: {share:.0%}"
+            print(text, end=end, file=sys.stderr, flush=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from perfmodel.cli.job_arguments import need_a_job, overrides
-from perfmodel.cli.pipes import print_json
+from perfmodel.cli.pipes import Progress, print_json
 from perfmodel.spec.errors import BadInput
 
 if TYPE_CHECKING:
@@ -19,12 +19,16 @@ def command(
     nodes: options.Nodes = None,
     model: options.Model = None,
     settings: options.Set = None,
+    fix: options.Fix = None,
+    max: options.Max = None,
+    dataset: options.Dataset = None,
     tokens: options.Tokens = None,
     price: options.Price = None,
     top: options.Top = 10,
     tight: options.Tight = False,
     write: options.Write = None,
     plot: options.Plot = None,
+    verbose: options.Verbose = False,
     json: options.Json = False,
 ) -> None:
     """Rank the layouts of a job that fit, fastest first, at the same global batch.
@@ -38,6 +42,7 @@ def command(
     from perfmodel.cli import plan_files
     from perfmodel.cli.views import plan_view
     from perfmodel.cli.views.terminal import say, warn
+    from perfmodel.planning.plan_request import Request
 
     changes = overrides(None, None, nodes, model, settings)
     files = need_a_job(files, changes)
@@ -46,12 +51,15 @@ def command(
     job_file = None if write is None else plan_files.job_path(write, files)
     picture = None if plot is None else plan_files.picture_path(plot, files)
 
-    search = planner(files, changes, gpu or None, gpus or None, tokens, price or None)
+    request = Request(
+        gpu=gpu or None, gpus=gpus or None, tokens=tokens, price=price or None, fix=fix, largest=max
+    )
+    search = planner(files, changes, request, dataset, Progress())
     plan = search.plan(top or None, tight)
     if json:
         print_json(plan)
     else:
-        plan_view.show(plan)
+        plan_view.show(plan, verbose)
     if job_file and plan.candidates:
         plan_files.write_job(job_file, plan.candidates[0].job)
         say(f"Saved the first layout as {job_file}.", err=True)

@@ -19,15 +19,19 @@ def command(
     nodes: options.Nodes = None,
     model: options.Model = None,
     settings: options.Set = None,
+    dataset: options.Dataset = None,
+    tokens: options.Tokens = None,
+    price: options.OnePrice = None,
+    verbose: options.Verbose = False,
     json: options.Json = False,
 ) -> None:
-    """Say whether a job fits, where its memory goes and how fast it runs.
+    """Say whether a job fits, where its memory goes, and how long it takes.
 
     Ranges are 90% intervals. A .jsonl file holds one job a line, and gives one answer a line.
 
     Example: perfmodel predict config.yaml --gpu A100-80GB --gpus 4
     """
-    from perfmodel.api import answer_draft
+    from perfmodel.api import answer_draft, priced
 
     changes = overrides(gpu, gpus, nodes, model, settings)
     files = need_a_job(files, changes)
@@ -36,13 +40,17 @@ def command(
 
         if len(files) > 1:
             raise BadInput("A .jsonl file cannot be merged with others. Give it alone.")
+        if dataset or tokens or price:
+            raise BadInput(
+                "--dataset, --tokens and --price are for one job, not for a .jsonl file."
+            )
         answer_lines(files[0], changes)
         return
-    with merged(files, changes) as draft:
-        answer = answer_draft(draft)
+    with merged(files, changes, dataset) as draft:
+        answer = answer_draft(priced(draft, tokens, price))
     if json:
         print_json(answer)
     else:
         from perfmodel.cli.views import answer_view
 
-        answer_view.show(answer)
+        answer_view.show(answer, verbose)

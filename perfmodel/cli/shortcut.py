@@ -9,12 +9,16 @@ from typing import Any
 
 # For each command, its options: switches, those that take a text, and those that collect texts.
 _OPTIONS = {
-    "predict": ("--json", "--gpu --gpus --nodes --model", "--set"),
+    "predict": (
+        "--json --verbose",
+        "--gpu --gpus --nodes --model --dataset --tokens --price",
+        "--set",
+    ),
     "check": ("--json --strict --each", "--gpu --gpus --nodes --model", "--set"),
     "plan": (
-        "--json --tight",
-        "--nodes --model --tokens --write --plot",
-        "--set --gpu --gpus --price",
+        "--json --tight --verbose",
+        "--nodes --model --tokens --write --plot --dataset --max",
+        "--set --gpu --gpus --price --fix",
     ),
 }
 

@@ -2,8 +2,10 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
+
+from msgspec.structs import replace
 
 from perfmodel.readers.formats import JOB, LAUNCHERS, MODEL_CONFIG
 from perfmodel.readers.write_back import allowed_values, companions, expressible, refusals
@@ -31,6 +33,7 @@ _LACKS = {
 _ALWAYS_SP = ("torchtitan", "torchtune")  # their tensor-parallel plans split the sequence too
 _DECODERS = ("llama", "gpt")
 _SHORTEST_SLICE = 2048  # tokens of a sample on one context-parallel rank
+_SHORTEST_SPLIT = 8192  # tokens of a sample that anyone splits
 _MOST_STAGES = 32
 _MOST_CHUNKS = 8
 _BATCH_STEP = 1.3  # the least ratio between two micro-batches that are both worth trying
@@ -48,16 +51,23 @@ class Space:
     """Variants of `job`, which `draft` describes. Each is named by a change to that job.
 
     `gpus` and `global_batch` are for variants on another count, or at another batch, than its own.
+    `fixed` are fields that no variant changes.
     """
 
     def __init__(
-        self, draft: Draft, job: Job, gpus: int | None = None, global_batch: int | None = None
+        self,
+        draft: Draft,
+        job: Job,
+        gpus: int | None = None,
+        global_batch: int | None = None,
+        fixed: Collection[str] = (),
     ) -> None:
+        self.fixed = fixed
         self.draft, self.job = draft, job
         self.gpus = gpus or job.hardware.gpus
         self.global_batch = global_batch or job.training.global_batch
         self._layers = total_layers(job.model)
-        self._fields = expressible(draft) - {*_LACKS.get(job.framework, ())}
+        self._fields = expressible(draft) - {*_LACKS.get(job.framework, ()), *fixed}
         # Most trainers built on transformers split no model, and a job file names none.
         plain = job.framework == "transformers" and not has_own_format(draft)
         if plain and job.parallel.dp == job.hardware.gpus and self.global_batch % self.gpus == 0:
@@ -86,8 +96,10 @@ class Space:
     def variant(self, change: Mapping[str, Any]) -> Job | None:
         """The changed job, or None if it cannot run."""
         try:
-            job = revise(self.job, self.whole(change))
+            job = self._padded(revise(self.job, self.whole(change)))
         except InvalidJob:
+            return None
+        if any(value_of(job, name) != value_of(self.job, name) for name in self.fixed):
             return None
         engine = job.parallel.engine
         known = engine == self.job.parallel.engine or engine in self._values.get(
@@ -169,6 +181,13 @@ class Space:
                 sizes.append(size)
         return [size for size in sizes if mesh.has_whole_rounds(per_rank // size)]
 
+    def _padded(self, job: Job) -> Job:
+        """A larger micro-batch is padded to a longer sample."""
+        if not self.draft.amount.sets_mean:
+            return job
+        mean = self.draft.amount.padded_mean(job.training.micro_batch, job.training.seq_len)
+        return replace(job, training=replace(job.training, mean_seq_len=mean))
+
     @property
     def _whole_experts(self) -> bool:
         """Whether experts can be left unsplit inside a tensor-parallel group."""
@@ -198,6 +217,9 @@ class Space:
     def _context_sizes(self) -> list[int]:
         model, training = self.job.model, self.job.training
         able = model.family in _DECODERS and training.attention != "eager"
+        able &= training.seq_len >= _SHORTEST_SPLIT and not model.mixer
+        # A ring has no kernel for a sliding window.
+        able &= not (model.sliding_window and self.job.parallel.cp_mode == "ring")
         sizes = [
             size
             for size in _divisors(self.gpus)[1:] * able

@@ -6,10 +6,12 @@ from typing import NamedTuple
 from perfmodel.layouts.space import MICRO, ZERO, Change
 from perfmodel.planning.variants import Variant, VariantPredictor
 from perfmodel.spec.answer import Answer
+from perfmodel.spec.job import Job
 
 # Of the meshes and ZeRO stages that can fit, this many are searched further: the fastest at
 # their leanest. Only jobs on several nodes have more.
 _BEAM = 48
+_WORTH_A_SPLIT = 1.05  # how much faster one more kind of parallelism must be
 
 
 class _Node(NamedTuple):
@@ -26,12 +28,37 @@ class _Node(NamedTuple):
 def preference(answer: Answer) -> tuple[bool, float]:
     """The key that ranks layouts: those that fit, fastest first; then the rest, safest first."""
     if answer.verdict == "fits":
-        return False, -answer.throughput.tokens_per_s.value
+        return False, -answer.throughput.samples_per_s.value
     return True, answer.oom_probability
 
 
-def search_layouts(variant_predictor: VariantPredictor, beam: int = _BEAM) -> list[Variant]:
-    """Every layout that was tried, by `preference`.
+def without_needless_splits(variants: list[Variant], own: Job) -> list[Variant]:
+    """Less the layouts that fit and add a kind of parallelism for a few percent or less."""
+    fastest: dict[frozenset[str], float] = {}
+    for variant in variants:
+        if variant.answer.verdict == "fits":
+            kinds = _added_kinds(variant.answer.job, own)
+            fastest[kinds] = max(
+                fastest.get(kinds, 0), variant.answer.throughput.samples_per_s.value
+            )
+
+    def is_needless(answer: Answer) -> bool:
+        kinds, speed = _added_kinds(answer.job, own), answer.throughput.samples_per_s.value
+        simpler = (other for others, other in fastest.items() if others < kinds)
+        return answer.verdict != "oom" and speed < _WORTH_A_SPLIT * max(simpler, default=0)
+
+    return [variant for variant in variants if not is_needless(variant.answer)]
+
+
+def _added_kinds(job: Job, own: Job) -> frozenset[str]:
+    used = (name for name in ("tp", "pp", "cp", "ep") if getattr(job.parallel, name) > 1)
+    return frozenset(name for name in used if getattr(own.parallel, name) == 1)
+
+
+def search_layouts(
+    variant_predictor: VariantPredictor, beam: int = _BEAM, saving: Change | None = None
+) -> list[Variant]:
+    """Every layout that was tried, by `preference`. Each has the changes of `saving` too.
 
     Each mesh and stage starts at its leanest. A larger micro-batch, or less recomputation, never
     needs less memory, so neither is tried past the first that runs out.
@@ -40,9 +67,9 @@ def search_layouts(variant_predictor: VariantPredictor, beam: int = _BEAM) -> li
     nodes = []
     for mesh in space.meshes():
         split, sizes = space.split(mesh), space.micro_batches(mesh)
-        nodes += [
-            _Node({**split, ZERO: zero}, recomputes, sizes) for zero in space.stages(mesh) if sizes
-        ]
+        stages = [saving[ZERO]] if saving and ZERO in saving else space.stages(mesh)
+        families = ({**(saving or {}), **split, ZERO: zero} for zero in stages)
+        nodes += [_Node(family, recomputes, sizes) for family in families if sizes]
     found: list[Variant] = []
     first = True
     while nodes:

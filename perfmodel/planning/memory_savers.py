@@ -6,6 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from perfmodel.layouts.space import (
+    AXES,
     MICRO,
     RECOMPUTE,
     RECOMPUTES,
@@ -20,6 +21,7 @@ from perfmodel.spec.layout import mesh_of
 from perfmodel.spec.model import IMAGE_FAMILIES
 
 OFFLOAD, METHOD = "training.offload", "training.method"
+FRACTION = "generation.memory_fraction"
 # Tiers: the same training; other rounding; another thing trained.
 _ROUNDING, _ADAPTERS, _QUANTISED, _SHORTER = 1, 2, 3, 4
 _MUCH_TROUBLE = 0.2
@@ -50,6 +52,25 @@ def memory_savers_of(space: Space) -> list[MemorySaver]:
         if settings:
             found.append(replace(saver, settings=settings))
     return found
+
+
+def savings_of(space: Space) -> list[Change]:
+    """The ways out that cost only time and are no part of a layout: each with those before it."""
+    found: list[Change] = []
+    for saver in memory_savers_of(space):
+        settings = [each for each in saver.settings if next(iter(each)) not in AXES]
+        for setting in settings[-2:] if OFFLOAD in saver.settings[0] else settings[-1:]:
+            if not saver.tier and FRACTION not in setting:
+                found.append(joined(found[-1] if found else {}, setting))
+    return found
+
+
+def joined(change: Change, setting: Change) -> Change:
+    """Offloading the activations goes along with offloading anything else."""
+    if OFFLOAD in change and OFFLOAD in setting:
+        kept = {*change[OFFLOAD]} & {"activations"}
+        return change | setting | {OFFLOAD: tuple(sorted({*setting[OFFLOAD], *kept}))}
+    return change | setting
 
 
 def note_on(used: Sequence[MemorySaver]) -> str | None:
@@ -92,8 +113,9 @@ def _harmless(space: Space) -> Iterator[MemorySaver]:
 
 
 def _of_generation(job: Job, generation: Generation) -> Iterator[MemorySaver]:
-    if (generation.logprob_batch or 0) > job.training.micro_batch:
-        yield MemorySaver([{"generation.logprob_batch": job.training.micro_batch}], trouble=0.0)
+    if batch := generation.logprob_batch:
+        halves = [batch >> halvings for halvings in range(1, batch.bit_length())]
+        yield MemorySaver([{"generation.logprob_batch": size} for size in halves], trouble=0.0)
     if generation.engine != "vllm" or not generation.colocated:
         return
     if not generation.sleep:
@@ -102,7 +124,7 @@ def _of_generation(job: Job, generation: Generation) -> Iterator[MemorySaver]:
     shares = sorted(
         {*_SHARES} - {generation.memory_fraction}, key=lambda s: abs(s - generation.memory_fraction)
     )
-    yield MemorySaver([{"generation.memory_fraction": share} for share in shares], trouble=0.0)
+    yield MemorySaver([{FRACTION: share} for share in shares], trouble=0.0)
     splits = [tp for tp in (2, 4, 8) if tp > generation.tp]
     yield MemorySaver([{"generation.tp": tp} for tp in splits], trouble=0.05)
     if not {"params", "optimizer"} <= {*generation.offload}:

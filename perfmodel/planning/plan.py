@@ -3,17 +3,20 @@
 from collections.abc import Mapping
 
 from msgspec import Struct
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
-from perfmodel.layouts.space import AXES, Space
+from perfmodel.layouts.space import AXES, Change, Space
 from perfmodel.planning import plan_request
-from perfmodel.planning.layout_search import search_layouts
-from perfmodel.planning.suggest import suggestions
+from perfmodel.planning.layout_search import preference, search_layouts, without_needless_splits
+from perfmodel.planning.memory_savers import savings_of
+from perfmodel.planning.plan_request import Request
+from perfmodel.planning.suggest import host_suffices, suggestions
 from perfmodel.planning.targets import Reader, Target, target, targets
 from perfmodel.planning.variants import Variant, VariantPredictor
+from perfmodel.predictor.duration import with_duration
 from perfmodel.predictor.predictor import Predictor
 from perfmodel.predictor.questions import answer_with
-from perfmodel.spec.answer import Suggestion
+from perfmodel.spec.answer import Answer, Suggestion
 from perfmodel.spec.errors import InvalidJob
 from perfmodel.spec.plan import Candidate, Choice, Plan
 from perfmodel.spec.words import speed_of
@@ -39,26 +42,21 @@ class Search(Struct, frozen=True):
 class Planner:
     """Searches when it is made. `plan` then tells what was found."""
 
-    def __init__(
-        self,
-        predictor: Predictor,
-        read: Reader,
-        gpu: object = None,
-        gpus: object = None,
-        tokens: object = None,
-        price: object = None,
-    ) -> None:
-        names, counts = plan_request.gpu_names(gpu), plan_request.gpu_counts(gpus)
+    def __init__(self, predictor: Predictor, read: Reader, request: Request) -> None:
+        names, counts = plan_request.gpu_names(request.gpu), plan_request.gpu_counts(request.gpus)
         if (asked := max(len(names), 1) * max(len(counts), 1)) > plan_request.MOST_CHOICES:
             raise InvalidJob(
                 f"--gpu and --gpus make {asked} choices of hardware, and the limit is "
                 f"{plan_request.MOST_CHOICES}. Shorten the lists."
             )
         self._predictor, self._read, self._names = predictor, read, names
-        self._tokens = plan_request.token_count(tokens)
+        self._tokens = plan_request.token_count(request.tokens)
+        self._fixed = plan_request.fixed_fields(request.fix)
         places, self._global_batch = targets(read, names, counts)
         kinds = list(dict.fromkeys(place.resolved.job.hardware.gpu for place in places))
-        self._prices: Mapping[str, float] = plan_request.prices(price, kinds)
+        self._prices: Mapping[str, float] = plan_request.prices(
+            request.price, kinds, may_lack=plan_request.is_all(request.gpu)
+        )
         self.searches = [self._search(place) for place in places]
 
     def plan(self, top: int | None, tight: bool = False) -> Plan:
@@ -71,15 +69,15 @@ class Planner:
         ]
         choices = [self._choice(search) for search in self.searches]
         best = [choice.best for choice in choices if choice.best]
-        best.sort(key=lambda each: -each.throughput.tokens_per_s.value)
+        best.sort(key=lambda each: -each.throughput.samples_per_s.value)
         largest = max(self.searches, key=_total_memory)
         return Plan(
             global_batch=self._global_batch,
             tokens=self._tokens,
-            candidates=sorted(candidates, key=lambda each: -each.throughput.tokens_per_s.value),
+            candidates=sorted(candidates, key=lambda each: -each.throughput.samples_per_s.value),
             hardware=choices,
             fewest_gpus=min(best, key=lambda each: each.job.hardware.gpus, default=None),
-            cheapest=min(best, key=lambda each: each.cost or 0) if best and self._prices else None,
+            cheapest=min(filter(self._price, best), key=self._price, default=None),
             more_gpus=None if best else self._on_more_gpus(largest),
             suggestions=[] if best else _ways_out(largest),
             warnings=self._warnings(),
@@ -87,9 +85,30 @@ class Planner:
 
     def _search(self, place: Target, global_batch: int | None = None) -> Search:
         batch = global_batch or self._global_batch
-        space = Space(place.draft, place.resolved.job, place.gpus, batch)
+        gpu = place.resolved.job.hardware.gpu
+        amount = replace(place.draft.amount, price=self._prices.get(gpu))
+        draft = replace(place.draft, amount=replace(amount, tokens=self._tokens or amount.tokens))
+        space = Space(draft, place.resolved.job, place.gpus, batch, self._fixed)
         variant_predictor = VariantPredictor(self._predictor, space, place.resolved)
-        return Search(variant_predictor, search_layouts(variant_predictor))
+        return Search(variant_predictor, self._variants(variant_predictor))
+
+    def _variants(self, variant_predictor: VariantPredictor) -> list[Variant]:
+        """No card is ruled out before the ways out that cost only time have been tried on it."""
+        space, found = variant_predictor.space, search_layouts(variant_predictor)
+        if not any(map(fits, found)) and (savings := savings_of(space)):
+            rescues = (search_layouts(variant_predictor, saving=each) for each in savings)
+            if rescue := next((each for each in rescues if any(map(fits, each))), None):
+                usable = [each for each in rescue if host_suffices(each.answer)]
+                found += [_eased(variant_predictor, each, savings[-1]) for each in usable]
+                found = list({each.answer.job: each for each in found}.values())
+                found.sort(key=lambda variant: preference(variant.answer))
+        return without_needless_splits(found, space.job)
+
+    def _price(self, answer: Answer) -> float:
+        """Of a sample. 0 for a GPU that has none."""
+        hardware = answer.job.hardware
+        rate = answer.throughput.samples_per_s.value
+        return self._prices.get(hardware.gpu, 0.0) * hardware.gpus / rate
 
     def _choice(self, search: Search) -> Choice:
         space, fitting, tight = (
@@ -106,6 +125,7 @@ class Planner:
             current = answer_with(
                 self._predictor.answers, search.variant_predictor.resolved, questions
             )
+            current = with_duration(current, space.draft.amount)
         leanest = None if fitting else _leanest(search)
         return Choice(
             gpu=job.hardware.gpu,
@@ -166,6 +186,20 @@ class Planner:
         return list(dict.fromkeys(found))
 
 
+def fits(variant: Variant) -> bool:
+    return variant.answer.verdict == "fits" and host_suffices(variant.answer)
+
+
+def _eased(variant_predictor: VariantPredictor, variant: Variant, saving: Change) -> Variant:
+    """Without those of the savings that it can do without."""
+    for name in saving if fits(variant) else ():
+        if name in variant.change and name not in AXES:
+            rest = {key: value for key, value in variant.change.items() if key != name}
+            (other,) = variant_predictor.variants([rest])
+            variant = other if other and fits(other) else variant
+    return variant
+
+
 def _ways_out(search: Search) -> list[Suggestion]:
     """They start from the job as written, so there are none where that cannot run here."""
     return (
@@ -174,7 +208,7 @@ def _ways_out(search: Search) -> list[Suggestion]:
 
 
 def _slowness(variant: Variant) -> float:
-    return 1 / variant.answer.throughput.tokens_per_s.value
+    return 1 / variant.answer.throughput.samples_per_s.value
 
 
 def _leanest(search: Search) -> Variant | None:

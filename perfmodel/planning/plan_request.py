@@ -4,21 +4,56 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from perfmodel.spec.errors import InvalidJob, either, shown
-from perfmodel.spec.fields import coerce
+from msgspec import Struct
+
+from perfmodel.spec.errors import InvalidJob, either, nearest, shown
+from perfmodel.spec.fields import BARE_NAMES, FIELDS, coerce
 from perfmodel.spec.gpus import find_gpu
 from perfmodel.spec.values import as_float
 
-MOST_CHOICES = 64
+MOST_CHOICES = 128
 # Counts of tokens are decimal, unlike lengths.
 _MULTIPLES = {"k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12}
 _MOST_TOKENS, _MOST_PRICE = 1e18, 1e9
 _RANGE = re.compile(r"(\w+) ?(?:-|–|\.\.) ?(\w+)")
 _THOUSANDS = re.compile(r"\b(\d{1,3}),(0\d\d)\b")  # no count starts with 0, so 1,024 is one
 
+# Of each maker's cards of the last few years, the usual ones to own or rent.
+CURRENT_GPUS = (
+    *("T4", "L4", "A10", "RTX 3090", "RTX 4090", "RTX 5090", "RTX A6000", "RTX 6000 Ada", "L40S"),
+    *("RTX PRO 6000", "A100-40GB", "A100-80GB", "H100-PCIe", "H100", "H200", "B200", "B300"),
+    *("MI300X", "MI325X", "MI355X"),
+)
+
+
+class Request(Struct, frozen=True, kw_only=True):
+    """Each as the user gave it."""
+
+    gpu: object = None
+    gpus: object = None
+    tokens: object = None
+    price: object = None
+    fix: object = None
+    largest: object = None
+
+
+def is_all(given: object) -> bool:
+    return any(str(name).lower() == "all" for name in _items(given, "--gpu"))
+
 
 def gpu_names(given: object) -> list[str]:
-    return list(dict.fromkeys(coerce("hardware.gpu", name) for name in _items(given, "--gpu")))
+    names = [name for name in _items(given, "--gpu") if str(name).lower() != "all"]
+    names += CURRENT_GPUS * is_all(given)
+    return list(dict.fromkeys(coerce("hardware.gpu", name) for name in names))
+
+
+def fixed_fields(given: object) -> frozenset[str]:
+    names = [BARE_NAMES.get(str(name), str(name)) for name in _items(given, "--fix")]
+    if unknown := [name for name in names if name not in FIELDS]:
+        close = nearest(unknown[0].rpartition(".")[2], BARE_NAMES)
+        hint = f"Did you mean {either(close)}?" if close else "Name one, like parallel.cp."
+        raise InvalidJob(f"--fix is {shown(unknown[0])}, which is no field of a job. {hint}")
+    return frozenset(names)
 
 
 def gpu_counts(given: object) -> list[int]:
@@ -52,7 +87,7 @@ def token_count(given: object) -> float | None:
     return count
 
 
-def prices(given: object, gpus: list[str]) -> dict[str, float]:
+def prices(given: object, gpus: list[str], may_lack: bool = False) -> dict[str, float]:
     """An hour of each of `gpus`, from one price, a list in their order, or prices by name."""
     if given is None:
         return {}
@@ -70,7 +105,7 @@ def prices(given: object, gpus: list[str]) -> dict[str, float]:
         for (name, _), amount in zip(pairs, amounts, strict=True)
         if name
     }
-    if missing := [gpu for gpu in gpus if gpu not in found]:
+    if (missing := [gpu for gpu in gpus if gpu not in found]) and not (may_lack and found):
         example = ",".join(f"{gpu}=2.5" for gpu in gpus)
         raise InvalidJob(
             f"--price doesn't say what {either(missing)} costs. Give one price for all GPUs, or "

@@ -10,7 +10,7 @@ from itertools import accumulate, zip_longest
 from typing import NamedTuple, TypeVar
 
 from perfmodel.layouts.space import Change
-from perfmodel.planning.memory_savers import MemorySaver, memory_savers_of, note_on
+from perfmodel.planning.memory_savers import MemorySaver, joined, memory_savers_of, note_on
 from perfmodel.planning.variants import Variant, VariantPredictor
 from perfmodel.predictor.vllm_start import STARVED
 from perfmodel.readers.write_back import launch_note
@@ -141,7 +141,7 @@ class _GreedySearch:
         fitting = [
             way
             for way in options
-            if way.variant.answer.verdict == "fits" and _host_suffices(way.variant.answer)
+            if way.variant.answer.verdict == "fits" and host_suffices(way.variant.answer)
         ]
         if not self.savers[place].ordered:
             fitting.sort(key=lambda way: way.variant.answer.throughput.step_time_s.value)
@@ -156,11 +156,7 @@ class _GreedySearch:
     def _change(self, applied: Applied) -> Change:
         change: Change = {}
         for place, setting in sorted(applied):
-            new = dict(self.savers[place].settings[setting])
-            if "training.offload" in new and "training.offload" in change:
-                kept = {*change["training.offload"]} & {"activations"}
-                new["training.offload"] = tuple(sorted({*new["training.offload"], *kept}))
-            change |= new
+            change = joined(change, self.savers[place].settings[setting])
         return change
 
 
@@ -172,11 +168,11 @@ def _need(answer: Answer) -> float:
     """A share that starves vLLM saves memory, and leads nowhere."""
     is_starved = any(STARVED in warning for warning in answer.warnings)
     return (
-        math.inf if is_starved or not _host_suffices(answer) else answer.memory.allocated_gib.value
+        math.inf if is_starved or not host_suffices(answer) else answer.memory.allocated_gib.value
     )
 
 
-def _host_suffices(answer: Answer) -> bool:
+def host_suffices(answer: Answer) -> bool:
     hardware, memory = answer.job.hardware, answer.memory
     on_node = memory.capacity_gib * hardware.gpus / hardware.nodes
     usual = max(_USUAL_HOST_GIB, _USUAL_HOST_RATIO * on_node)

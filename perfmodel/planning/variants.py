@@ -6,10 +6,12 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from perfmodel.layouts.space import MICRO, SEQ_LEN, Change, Space, has_own_format
+from perfmodel.predictor.duration import with_duration
 from perfmodel.predictor.predictor import Predictor
 from perfmodel.predictor.questions import answers_with
 from perfmodel.readers.formats import LAUNCHERS
 from perfmodel.readers.write_back import expressible, keys_to_write
+from perfmodel.spec.amount import MEAN
 from perfmodel.spec.answer import Answer
 from perfmodel.spec.draft import OpenQuestion, Resolved
 from perfmodel.spec.errors import InvalidJob
@@ -59,6 +61,8 @@ class VariantPredictor:
         """
         space, after = self.space, variant.answer.job
         differs = differences(space.job, after)
+        if space.draft.amount.sets_mean:  # it follows from the data, and no one writes it
+            differs.pop(MEAN, None)
         if "parallel.tp" in differs and after.parallel.etp:  # it would follow tp unless restated
             differs["parallel.etp"] = after.parallel.etp
         asked = {name: new for name, new in space.whole(variant.change).items() if name in differs}
@@ -82,7 +86,8 @@ class VariantPredictor:
             differs |= _left_over(space, differs, after)
         stale = tuple(f"{name}: " for name in (*differs, *keys, *chosen))
         assumptions = [text for text in variant.answer.assumptions if not text.startswith(stale)]
-        return replace(variant.answer, assumptions=assumptions), differs, _plain(keys)
+        answer = with_duration(replace(variant.answer, assumptions=assumptions), space.draft.amount)
+        return answer, differs, _plain(keys)
 
     def _still_open(self, change: Mapping[str, object]) -> list[OpenQuestion]:
         return [
@@ -99,7 +104,8 @@ def _left_over(space: Space, keys: Change, after: Job) -> Change:
     if "parallel.chunks" in fields and space.job.parallel.pp == 1 < after.parallel.pp:
         more["parallel.chunks"] = after.parallel.chunks  # the file's had no effect so far
     try:
-        return more | differences(resolve_fields(fields | keys | more | hardware).job, after)
+        left = more | differences(resolve_fields(fields | keys | more | hardware).job, after)
+        return {name: value for name, value in left.items() if name != MEAN}
     except InvalidJob:
         return {"parallel.dp": after.parallel.dp, "training.grad_accum": after.training.grad_accum}
 

@@ -7,6 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from perfmodel.readers.config_keys import ConfigKeys, Format
+from perfmodel.readers.data.keys import amount_of
 from perfmodel.readers.formats import LAUNCHERS
 from perfmodel.readers.merge import ACCUM, ADAPTERS, GLOBAL, MICRO, OFFLOAD, PRECISION, merge
 from perfmodel.readers.model_choice import settle_model
@@ -72,6 +73,8 @@ def merge_frameworks(draft: Draft, sources: Sequence[Source], plain: list[Draft 
             "before it, or --model NAME --set training.seq_len=N.",
             "model.name",
         )
+    if main:
+        draft.amount = amount_of(main)
     for config in configs:
         _apply_defaults(draft, config)
     settle_model(draft, sources)

@@ -57,6 +57,15 @@ class Parameters(Struct, frozen=True, kw_only=True):
     trained: int
 
 
+class Duration(Struct, frozen=True, kw_only=True):
+    """Of all the training steps, without loading, evaluating and saving."""
+
+    steps: int
+    tokens: int  # without padding, where the data is known
+    hours: Range
+    cost: Range | None  # given the price of a GPU-hour
+
+
 class Case(Struct, frozen=True, kw_only=True):
     value: Any  # of the field
     meaning: str  # in words that can follow "if"
@@ -93,6 +102,7 @@ class Answer(Struct, frozen=True, kw_only=True):
     to_narrow: str | None = None  # where the intervals are wide: what would narrow them
     memory: Memory
     throughput: Throughput
+    duration: Duration | None = None  # None where the amount of training is not known
     support: Support
     unchecked: list[str]
     assumptions: list[str]

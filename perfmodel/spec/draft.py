@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct, field
 
+from perfmodel.spec.amount import Amount
 from perfmodel.spec.job import Job
 
 # What a setting that is not modelled can do to a job's memory. One of unknown effect has none here.
@@ -47,6 +48,7 @@ class Draft(Struct, kw_only=True):
     unchecked: list[str] = field(default_factory=list)
     open_questions: list[OpenQuestion] = field(default_factory=list)
     guesses: list[Guess] = field(default_factory=list)
+    amount: Amount = field(default_factory=Amount)
 
 
 class Resolved(Struct, frozen=True):

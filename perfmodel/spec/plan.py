@@ -34,6 +34,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     schema_version: int = SCHEMA_VERSION
     global_batch: int
     tokens: float | None
+    largest: str | None = None  # the field of `--max`: then the job as it stands comes first
     candidates: list[Candidate]  # fastest first
     hardware: list[Choice]
     fewest_gpus: Candidate | None  # the fastest layout on the fewest GPUs that fit

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import msgspec
 
-from perfmodel.spec.answer import Answer, Dependency, Range, Suggestion
+from perfmodel.spec.answer import Answer, Dependency, Duration, Range, Suggestion
 from perfmodel.spec.edits import edits
 from perfmodel.spec.job import Job
 from perfmodel.spec.model import IMAGE_FAMILIES
@@ -32,6 +32,7 @@ _SUPPORT = {
 _THOUSANDS = ("", "K", "M", "B", "T")
 _CASES = {"fits": "fits in", "tight": "is tight at", "oom": "runs out of memory at"}
 _SMALL_SHARE = 0.01  # parts below this are summed as "other"
+_TIME_UNITS = (("days", 1 / 24), ("hours", 1), ("minutes", 60), ("seconds", 3600))
 
 
 def printable(text: str) -> str:
@@ -221,6 +222,16 @@ def speed(answer: Answer) -> list[str]:
     throughput = answer.throughput
     step = step_time(throughput.step_time_s.value)
     return [rate_range(answer), step, f"MFU {throughput.mfu:.0%}"]
+
+
+def time_span(hours: Range) -> str:
+    """In the unit that suits the best guess."""
+    unit, factor = next(each for each in _TIME_UNITS if hours.value * each[1] >= 2 or each[1] > 60)
+    return ranged(Range(*(factor * each for each in msgspec.structs.astuple(hours))), unit)
+
+
+def duration(found: Duration) -> list[str]:
+    return [time_span(found.hours), counted(found.steps, "step"), f"{size(found.tokens)} tokens"]
 
 
 def speed_per_gpu(answer: Answer) -> list[str]:

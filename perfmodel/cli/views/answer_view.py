@@ -15,14 +15,14 @@ _BAR = 40
 _FIELD_DEFAULT = re.compile(r"(?:(?!generation)\w+\.)?((?:generation\.)?\w+): (\S+)")
 
 
-def show(answer: Answer) -> None:
-    blocks = [*_verdict(answer), "", *_memory(answer), *_speed(answer)]
+def show(answer: Answer, verbose: bool) -> None:
+    blocks = [*_verdict(answer), "", *_memory(answer), *_duration(answer), *_speed(answer)]
     if answer.to_narrow and not answer.depends_on:  # or else the question says it
         blocks.append(row("To narrow", answer.to_narrow))
     blocks.append("")
     if ways := _to_fit(answer):
         blocks += [*ways, ""]
-    say(*blocks, *notes(answer))
+    say(*blocks, *notes(answer, verbose))
     warn(words.warnings(answer))
 
 
@@ -47,7 +47,7 @@ def ways_out(suggestions: Sequence[Suggestion]) -> list[Block]:
     return blocks
 
 
-def notes(answer: Answer) -> list[Block]:
+def notes(answer: Answer, verbose: bool) -> list[Block]:
     matches = [(text, _FIELD_DEFAULT.fullmatch(text)) for text in answer.assumptions]
     defaults = listed(f"{match[1]} {match[2]}" for _, match in matches if match)
     assumed = [text for text, match in matches if not match] + [defaults] * bool(defaults)
@@ -95,6 +95,16 @@ def _host(answer: Answer) -> list[Block]:
     if not answer.job.training.offload:
         return []
     return [row("", f"Offloading takes {words.host_memory(answer)}")]
+
+
+def _duration(answer: Answer) -> list[Block]:
+    if (found := answer.duration) is None:
+        return []
+    blocks: list[Block] = [row("Time", listed(words.duration(found)))]
+    if cost := found.cost:
+        low, high = words.figure(cost.low), words.figure(cost.high)
+        blocks.append(row("Cost", f"{words.figure(cost.value)} ({low} to {high})"))
+    return blocks
 
 
 def _speed(answer: Answer) -> list[Block]:

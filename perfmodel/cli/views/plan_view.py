@@ -11,7 +11,7 @@ from perfmodel.spec.plan import Candidate, Choice, Plan
 from perfmodel.spec.words import figure
 
 
-def show(plan: Plan) -> None:
+def show(plan: Plan, verbose: bool) -> None:
     blocks = [_headline(plan), ""]
     if len(plan.hardware) > 1:
         blocks += [*_comparison(plan), ""]
@@ -20,7 +20,7 @@ def show(plan: Plan) -> None:
         blocks += [_table({"": numbers} | _columns(plan, plan.candidates)), ""]
     blocks += _winners(plan) if plan.fewest_gpus else _nothing_fits(plan)
     if shown := plan.candidates[:1] or [each.closest for each in plan.hardware if each.closest][:1]:
-        blocks += ["", *answer_view.notes(shown[0])]
+        blocks += ["", *answer_view.notes(shown[0], verbose)]
     say(*blocks)
     warn(plan.warnings)
 

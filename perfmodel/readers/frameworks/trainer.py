@@ -18,7 +18,7 @@ LIGER = ("use_liger_kernel", "use_liger")
 SHARDING_FIELDS = ("parallel.zero", "parallel.engine", "training.offload")
 DEFAULT_BATCH = 8
 _GUESSED_LENGTH, _LENGTH_RANGE = 2048, (512, 8192)  # short instructions, and long chats
-_UNPACKED = "samples are not packed"
+UNPACKED = "samples are not packed"
 UNCHECKED = "loading the checkpoint, and saving one"
 
 # Only the trackers' keys go by their prefix alone.
@@ -155,13 +155,13 @@ def put_liger(config: ConfigKeys, key: str) -> None:
 def note_unpacked(config: ConfigKeys, key: str) -> None:
     if "training.mean_seq_len" not in config.given:
         config.draft.assumptions.append(
-            f"{_UNPACKED}: memory and speed are for the longest batch that {key} allows"
+            f"{UNPACKED}: memory and speed are for the longest batch that {key} allows"
         )
 
 
 def is_unpacked(draft: Draft) -> bool:
     """Whether the length is only a limit on the data. A job file's length counts the padding."""
-    return any(line.startswith(_UNPACKED) for line in draft.assumptions)
+    return any(line.startswith(UNPACKED) for line in draft.assumptions)
 
 
 def guess_length(config: ConfigKeys, key: str) -> None:

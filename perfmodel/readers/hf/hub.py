@@ -23,13 +23,13 @@ def is_model_id(name: str) -> bool:
     return name.isascii() and not name.endswith(".json")
 
 
-def cached_config(name: str) -> Path | None:
+def cached_file(name: str, file: str) -> Path | None:
     """That of the main branch, or else of the revision that was fetched last."""
     repository = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=name, repo_type="model"))
     try:
-        if isinstance(main := try_to_load_from_cache(name, constants.CONFIG_NAME), str):
+        if isinstance(main := try_to_load_from_cache(name, file), str):
             return Path(main)
-        others = filter(Path.is_file, repository.glob(f"snapshots/*/{constants.CONFIG_NAME}"))
+        others = filter(Path.is_file, repository.glob(f"snapshots/*/{file}"))
         return max(others, key=lambda path: path.lstat().st_mtime, default=None)
     except (OSError, ValueError):
         return None

@@ -29,11 +29,11 @@ def _by_name(name: str) -> dict[str, object] | None:
     if found := find_model(name):
         return found
 
-    from perfmodel.readers.hf.hub import cached_config, download_config, is_model_id
+    from perfmodel.readers.hf.hub import cached_file, download_config, is_model_id
 
     if not is_model_id(name):
         return None
-    if path := cached_config(name):
+    if path := cached_file(name, "config.json"):
         return {"name": name, **model_fields(load_document(path), str(path))}
     if "/" not in name:  # a bare name is far more often a slip than an id
         return None
