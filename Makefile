@@ -13,7 +13,7 @@ WORKERS := -n 2 --dist loadfile --no-loadscope-reorder
 .PHONY: demo test lint lowest schema rehearse oracles
 
 demo: $(VENV)/core
-	$(BIN)/perfmodel predict examples/llama-8b.yaml
+	$(BIN)/perfmodel predict examples/support-bot/axolotl.yaml --gpu A100-80GB --price 1.5
 
 test: $(VENV)/dev
 	$(BIN)/python $(COMPILE)

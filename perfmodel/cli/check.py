@@ -25,8 +25,10 @@ def command(
     nodes: options.Nodes = None,
     model: options.Model = None,
     settings: options.Set = None,
+    dataset: options.Dataset = None,
     each: options.Each = False,
     strict: options.Strict = False,
+    verbose: options.Verbose = False,
     json: options.Json = False,
 ) -> None:
     """Exit with 1 if a job will run out of memory, for use in shell scripts.
@@ -40,11 +42,11 @@ def command(
     if each:
         if not files:
             raise BadInput("--each judges files. Name some: perfmodel check --each configs/*.yaml")
-        verdicts = [_judge(file, changes, json) for file in files]
+        verdicts = [_judge(file, changes, dataset, verbose, json) for file in files]
     else:
-        with merged(need_a_job(files, changes), changes) as draft:
+        with merged(need_a_job(files, changes), changes, dataset) as draft:
             answer = check_draft(draft)
-        _print(lambda: print_json(answer) if json else _show(answer))
+        _print(lambda: print_json(answer) if json else _show(answer, verbose))
         verdicts = [answer.verdict]
     if any(verdict in refused for verdict in verdicts):
         sys.exit(REFUSED)
@@ -52,12 +54,14 @@ def command(
         sys.exit(BAD_INPUT)
 
 
-def _judge(file: str, changes: Mapping[str, object], json: bool) -> str | None:
+def _judge(
+    file: str, changes: Mapping[str, object], dataset: str | None, verbose: bool, json: bool
+) -> str | None:
     """Print one file's answer, and give its verdict: None if the file is bad."""
     from perfmodel.api import check_draft, read_with_data
 
     try:
-        answer = check_draft(read_with_data([file], changes))
+        answer = check_draft(read_with_data([file], changes, dataset))
     except InvalidJob as error:
         message = str(error) if file in str(error) else f"{file}: {error}"
         echo(printable(message), err=True)
@@ -68,15 +72,18 @@ def _judge(file: str, changes: Mapping[str, object], json: bool) -> str | None:
         _print(lambda: print_json({"file": file, **answer.to_dict()}))
     else:
         _print(lambda: echo(f"{printable(file)}:"))
-        _print(lambda: _show(answer))
+        _print(lambda: _show(answer, verbose))
         _print(echo)
     return answer.verdict
 
 
-def _show(answer: Answer) -> None:
+def _show(answer: Answer, verbose: bool) -> None:
     from perfmodel.cli.views import answer_view  # JSON needs no rich
 
-    answer_view.show_briefly(answer)
+    if verbose:
+        answer_view.show(answer, verbose)
+    else:
+        answer_view.show_briefly(answer)
 
 
 def _print(show: Callable[[], None]) -> None:

@@ -11,7 +11,8 @@ Files = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="FILE",
-        help="A job file or a framework's own config. Several are merged left to right.",
+        help="A training config, a launch or Python script, or a job file. "
+        "Several are merged left to right.",
         show_default=False,
     ),
 ]
@@ -34,7 +35,9 @@ Set = Annotated[
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Seed = Annotated[int, typer.Option(min=0, max=1 << 30, metavar="N", help="Of folds and trees.")]
+Seed = Annotated[
+    int, typer.Option(min=0, max=1 << 30, metavar="N", help="The seed of the folds and the trees.")
+]
 Sources = Annotated[
     list[str] | None,
     typer.Option("--source", metavar="NAME", help="Use only this public source; may be repeated."),
@@ -42,7 +45,7 @@ Sources = Annotated[
 Each = Annotated[
     bool, typer.Option("--each", help="Judge each file as a job of its own, and merge none.")
 ]
-Strict = Annotated[bool, typer.Option("--strict", help="Refuse a tight job too.")]
+Strict = Annotated[bool, typer.Option("--strict", help="Exit with 1 for a tight job too.")]
 
 
 def _several(flag: str, metavar: str, text: str) -> object:
@@ -72,12 +75,15 @@ Price = Annotated[
 ]
 Dataset = Annotated[
     str | None,
-    typer.Option(metavar="PATH", help="Local data to read, in place of what the config names."),
+    typer.Option(
+        metavar="PATH", help="A local data set, in place of the one that the config names."
+    ),
 ]
 OnePrice = Annotated[
-    str | None, typer.Option("--price", metavar="P", help="Add the cost, at this for a GPU-hour.")
+    str | None,
+    typer.Option("--price", metavar="P", help="Add the cost, at this price of a GPU-hour."),
 ]
-Verbose = Annotated[bool, typer.Option("--verbose", help="Also list the routine defaults.")]
+Verbose = Annotated[bool, typer.Option("--verbose", help="Show all, routine defaults included.")]
 Fix = Annotated[
     list[str] | None, _several("--fix", "FIELD,...", "Keep a field as it is: parallel.cp.")
 ]

@@ -14,7 +14,11 @@ _OPTIONS = {
         "--gpu --gpus --nodes --model --dataset --tokens --price",
         "--set",
     ),
-    "check": ("--json --strict --each", "--gpu --gpus --nodes --model", "--set"),
+    "check": (
+        "--json --strict --each --verbose",
+        "--gpu --gpus --nodes --model --dataset",
+        "--set",
+    ),
     "plan": (
         "--json --tight --verbose",
         "--nodes --model --tokens --write --plot --dataset --max",

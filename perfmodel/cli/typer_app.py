@@ -37,7 +37,7 @@ def _root(
         False, "--version", callback=_show_version, is_eager=True, help="Print the version."
     ),
 ) -> None:
-    """Will this training job fit in GPU memory, and how fast will it run?
+    """Will this training job fit in GPU memory, and how long will it take?
 
     Example: perfmodel predict config.yaml --gpu H100 --gpus 8
     """

@@ -270,6 +270,8 @@ def way_out(suggestion: Suggestion) -> tuple[list[str], list[str]]:
     """What to change, and what the job then takes and gives."""
     answer = suggestion.answer
     results = [f"{figure(answer.memory.allocated_gib.value)} GiB", rate(answer)]
+    if answer.duration:
+        results.append(time_span(answer.duration.hours))
     if answer.job.training.offload:
         results.append(host_memory(answer))
     return edits(suggestion.own_keys or suggestion.change), results

@@ -13,24 +13,32 @@ from perfmodel.spec.answer import Answer, Suggestion
 _COLOURS = {"fits": "green", "tight": "yellow", "oom": "red"}
 _BAR = 40
 _FIELD_DEFAULT = re.compile(r"(?:(?!generation)\w+\.)?((?:generation\.)?\w+): (\S+)")
+# Defaults that the headline or the `Job` row states anyway, and features that are simply off.
+_ROUTINE = re.compile(
+    r"(hardware\.(gpus|nodes)|parallel\.(tp|pp|cp|ep|sp|chunks)"
+    r"|training\.(micro_batch|grad_accum|precision|method|recompute|compile|offload)): \S+"
+    r"|training\.objective: lm|parallel\.engine: ddp"
+)
+_UNSHARDED = "parallel.zero: 0"  # routine where there is no other rank to shard over
+_OF_DATA = re.compile(r"tokens on average|--dataset|The samples have")
 
 
 def show(answer: Answer, verbose: bool) -> None:
-    blocks = [*_verdict(answer), "", *_memory(answer), *_duration(answer), *_speed(answer)]
-    if answer.to_narrow and not answer.depends_on:  # or else the question says it
-        blocks.append(row("To narrow", answer.to_narrow))
-    blocks.append("")
+    blocks = [*_verdict(answer), "", *_memory(answer), *_duration(answer), *_speed(answer), ""]
     if ways := _to_fit(answer):
         blocks += [*ways, ""]
-    say(*blocks, *notes(answer, verbose))
+    blocks += notes(answer, verbose)
+    if answer.to_narrow and not answer.depends_on:  # or else the question says it
+        blocks.append(row("To narrow", answer.to_narrow))
+    say(*blocks)
     warn(words.warnings(answer))
 
 
 def show_briefly(answer: Answer) -> None:
     memory = answer.memory
     used = f"{words.ranged(memory.allocated_gib, 'GiB')} of {words.figure(memory.capacity_gib)} GiB"
-    speed = row("Speed", words.rate_range(answer))
-    say(*_verdict(answer), row("Memory", used), *_host(answer), speed, *_to_fit(answer))
+    blocks = [*_verdict(answer), row("Memory", used), *_host(answer), *_duration(answer)]
+    say(*blocks, row("Speed", words.rate_range(answer)), *_to_fit(answer), *_data(answer))
     warn(words.warnings(answer))
 
 
@@ -48,18 +56,42 @@ def ways_out(suggestions: Sequence[Suggestion]) -> list[Block]:
 
 
 def notes(answer: Answer, verbose: bool) -> list[Block]:
-    matches = [(text, _FIELD_DEFAULT.fullmatch(text)) for text in answer.assumptions]
-    defaults = listed(f"{match[1]} {match[2]}" for _, match in matches if match)
-    assumed = [text for text, match in matches if not match] + [defaults] * bool(defaults)
-    blocks: list[Block] = [
+    """How the job was understood. Without `verbose`, what cannot change the verdict is left out."""
+    blocks = [
+        *_data(answer),
         row("Model", listed(words.parameters(answer))),
         row("Job", listed(words.facts(answer.job, words.TRAINING))),
-        row("Support", words.support(answer)),
+        *_sentences("Assumed", _assumed(answer, verbose)),
     ]
-    for label, texts in (("Assumed", assumed), ("Unchecked", answer.unchecked)):
-        if texts:
-            blocks.append(row(label, "; ".join(text.rstrip(".") for text in texts)))
+    if verbose or answer.verdict != "oom":
+        blocks += _sentences("Unchecked", answer.unchecked)
+    if verbose or answer.support == "far" or answer.calibration:
+        blocks.append(row("Support", words.support(answer)))
     return blocks
+
+
+def _sentences(label: str, texts: Sequence[str]) -> list[Block]:
+    return [row(label, "; ".join(text.rstrip(".") for text in texts))] if texts else []
+
+
+def _data(answer: Answer) -> list[Block]:
+    return _sentences("Data", [text for text in answer.assumptions if _OF_DATA.search(text)])
+
+
+def _assumed(answer: Answer, verbose: bool) -> list[str]:
+    """Sentences first, and then the fields' defaults in one list."""
+    texts = [text for text in answer.assumptions if not _OF_DATA.search(text)]
+    if not verbose:
+        texts = [text for text in texts if not _is_routine(text, answer)]
+    matches = [(text, _FIELD_DEFAULT.fullmatch(text)) for text in texts]
+    defaults = listed(f"{match[1]} {match[2]}" for _, match in matches if match)
+    return [text for text, match in matches if not match] + [defaults] * bool(defaults)
+
+
+def _is_routine(assumption: str, answer: Answer) -> bool:
+    if assumption == _UNSHARDED:
+        return answer.job.parallel.dp == 1
+    return bool(_ROUTINE.fullmatch(assumption))
 
 
 def _verdict(answer: Answer) -> list[Block]:
@@ -100,7 +132,7 @@ def _host(answer: Answer) -> list[Block]:
 def _duration(answer: Answer) -> list[Block]:
     if (found := answer.duration) is None:
         return []
-    blocks: list[Block] = [row("Time", listed(words.duration(found)))]
+    blocks: list[Block] = [row("Time", listed(words.duration(found)) + _if_it_fits(answer))]
     if cost := found.cost:
         low, high = words.figure(cost.low), words.figure(cost.high)
         blocks.append(row("Cost", f"{words.figure(cost.value)} ({low} to {high})"))
@@ -108,13 +140,16 @@ def _duration(answer: Answer) -> list[Block]:
 
 
 def _speed(answer: Answer) -> list[Block]:
-    given = ", if it did fit" if answer.verdict == "oom" else ""
     each = [row("", f"Each GPU: {listed(words.speed_per_gpu(answer))}")]
     return [
-        row("Speed", listed(words.speed(answer)) + given),
+        row("Speed", listed(words.speed(answer)) + _if_it_fits(answer)),
         *each * (answer.job.hardware.gpus > 1),
         row("", listed(words.time_parts(answer))),
     ]
+
+
+def _if_it_fits(answer: Answer) -> str:
+    return ", if it did fit" if answer.verdict == "oom" else ""
 
 
 def _to_fit(answer: Answer) -> list[Block]:
