@@ -73,3 +73,21 @@ def test_a_launcher_that_takes_every_gpu_is_not_refused_for_one(saved, start):
     script = saved(f"{start} {PROGRAM.replace('gpt2', 'llama-3.1-8b')} {flags}", "run.sh")
     answer = perfmodel.predict(script, gpu="H100")
     assert (answer.verdict, "--gpus N" in answer.warnings[0]) == ("tight", True)
+
+
+@pytest.mark.parametrize(
+    ("beside", "training"),
+    [
+        ("trl vllm-serve --model gpt2 --port 1 --dtype auto &", "trl grpo --config trl.yaml"),
+        ("vllm serve gpt2 --port 1 --dtype auto --seed 1 &", "trl grpo --config trl.yaml"),
+        ("hf download gpt2 --token a --local-dir b --quiet", "trl grpo --config trl.yaml"),
+        ("axolotl vllm-serve axolotl.yaml &", "axolotl train axolotl.yaml"),
+        ("axolotl preprocess axolotl.yaml --debug", "axolotl train axolotl.yaml"),
+        ("conda activate a", "conda run -n a axolotl train axolotl.yaml"),
+    ],
+)
+def test_the_gpus_are_the_trainers_and_not_a_servers(saved, understood, beside, training):
+    saved({"model_name_or_path": "gpt2", "num_generations": 2}, "trl.yaml")
+    saved({"base_model": "gpt2", "sequence_len": 64}, "axolotl.yaml")
+    text = f"CUDA_VISIBLE_DEVICES=0 {beside}\nCUDA_VISIBLE_DEVICES=1,2,3 {training}"
+    assert not understood(saved(text, "run.sh"), gpus=3).unmodelled

@@ -359,3 +359,25 @@ def test_mangled_scripts_are_read_or_refused(saved):
         except BadInput:
             outcomes.add("refused")
     assert outcomes == {"read", "refused"}
+
+
+@pytest.mark.parametrize("line", ["model = add_lora(model)", "applyLoRA(model)", "model.to_peft()"])
+def test_adapters_from_another_file_are_asked_for(saved, understood, line):
+    script = saved(sft(f"from mine import *\n{line}"), "train.py")
+    with pytest.raises(InvalidJob, match=r"--set training\.method="):
+        read([script])
+    understood(script, overrides={"training.method": "lora"}, method="lora")
+
+
+def test_weights_that_another_file_freezes_are_named(saved, understood):
+    script = saved(sft("from mine import *\nfreeze_layers(model)\nexploratory(model)"), "train.py")
+    assert "freezes weights" in understood(script, method="full").unmodelled[0]
+
+
+@pytest.mark.parametrize(
+    ("reward", "is_model"),
+    [("'org/judge'", True), ("[f, AutoModel.from_pretrained('a')]", True), ("[f, g()]", False)],
+)
+def test_a_reward_model_is_named(saved, understood, reward, is_model):
+    script = saved(f"{IMPORTS}GRPOTrainer('gpt2', reward_funcs={reward}).train()", "train.py")
+    assert ("a reward model" in str(understood(script).unmodelled)) == is_model

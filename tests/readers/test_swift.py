@@ -17,6 +17,7 @@ from perfmodel.spec.resolve import resolve_draft
 JOB = "--model Qwen/Qwen2.5-7B --dataset a.jsonl --max_length 2048 --output_dir out"
 SFT, MEGATRON = f"swift sft {JOB}", f"NPROC_PER_NODE=4 megatron sft {JOB}"
 FOUR = f"NPROC_PER_NODE=4 {SFT}"
+QLORA = f"{SFT} --quant_method bnb --quant_bits 4"
 GRPO = f"NPROC_PER_NODE=4 swift rlhf --rlhf_type grpo {JOB} --per_device_train_batch_size 2"
 VLLM = f"{GRPO} --use_vllm true --vllm_mode colocate"
 VISION = "swift sft --model Qwen/Qwen2.5-VL-7B-Instruct --dataset a.jsonl --max_length 4096"
@@ -28,7 +29,10 @@ H100 = {"hardware.gpu": "H100"}
     [
         (SFT, {"method": "lora", "lora_rank": 8, "recompute": "full", "grad_accum": 16}),
         (f"{SFT} --train_type full", {"method": "full", "precision": "bf16-pure"}),
-        (f"{SFT} --quant_method bnb --quant_bits 4", {"quantization": "nf4"}),
+        (QLORA, {"quantization": "nf4"}),
+        (f"{QLORA} --bnb_4bit_use_double_quant false", {"double_quantization": False}),
+        (f"conda run -n swift {QLORA}", {"method": "qlora"}),
+        (f"{SFT} --model gpt2 --max_length 64 --use_liger_kernel true", {"loss": "standard"}),
         (f"{SFT} --quant_bits 4", {"method": "lora"}),
         (f"{SFT} --tuner_backend unsloth", {"framework": "unsloth"}),
         (SFT + """ --gradient_checkpointing_kwargs '{"use_reentrant": false}'""", {"dp": 1}),

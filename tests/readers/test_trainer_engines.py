@@ -3,10 +3,14 @@
 import pytest
 
 import perfmodel
+from perfmodel.readers.read import read
+from perfmodel.readers.write_back import keys_to_write
+from perfmodel.spec.resolve import resolve_draft
 from perfmodel.spec.run import GIB
 
 FSDP = {"model_name_or_path": "gpt2", "max_length": 64, "fsdp": "full_shard auto_wrap"}
 TWO = {"hardware.gpus": 2}
+H100 = {"hardware.gpu": "H100"}
 
 
 @pytest.fixture
@@ -130,3 +134,25 @@ def test_a_ratio_keeps_the_plan_at_stage_3(files):
     paths = (files / "trl-full-8b.yaml", files / "ds-ratio.json")
     found = perfmodel.plan(*paths, gpu="B200", gpus=2).candidates
     assert {each.job.parallel.zero for each in found} == {3}
+
+
+@pytest.mark.parametrize(
+    ("keys", "loss"), [({"max_seq_length": 64}, "standard"), ({"max_length": 64}, "chunked")]
+)
+def test_liger_leaves_trls_own_loss_to_a_model_that_it_skips(saved, understood, keys, loss):
+    config = saved({"model_name_or_path": "gpt2", "use_liger_kernel": True, **keys})
+    assert "use_liger_kernel has no effect" in understood(config, loss=loss).warnings[0]
+
+
+@pytest.mark.parametrize("key", ["lora", "lora_target_modules", "peft_type", "use_adalora"])
+def test_any_key_of_adapters_leaves_the_method_open(saved, understood, key):
+    draft = understood(saved({"model_name_or_path": "gpt2", key: "yes"}), method="full")
+    assert any(question.text.startswith(key) for question in draft.open_questions)
+
+
+def test_wrapping_is_written_into_accelerates_file(files):
+    draft = read(
+        [files / "trl-full-8b.yaml", launcher := files / "accelerate-fsdp-nowrap.yaml"], H100
+    )
+    keys = keys_to_write(draft, resolve_draft(draft).job, {"parallel.wraps_layers": True})
+    assert keys == {f"{launcher}: fsdp_config.fsdp_auto_wrap_policy": "TRANSFORMER_BASED_WRAP"}

@@ -58,3 +58,9 @@ def test_the_ways_out_are_in_grpo_keys_and_keep_the_round(saved):
     for suggestion in answer.suggestions:
         new = {"per_device_train_batch_size": 8, **keys, **suggestion.own_keys}
         assert new["per_device_train_batch_size"] * new["steps_per_generation"] == 32
+
+
+def test_a_checkpoint_among_the_rewards_is_named(saved, understood):
+    assert not understood(saved(BASE | {"reward_funcs": ["mine.length"]})).unmodelled
+    draft = understood(saved(BASE | {"reward_funcs": ["mine.length", "org/judge"]}))
+    assert "a reward model" in draft.unmodelled[0]

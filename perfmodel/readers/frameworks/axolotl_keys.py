@@ -264,6 +264,7 @@ def _mesh_keys(job: Job, draft: Draft) -> Keys:
 SPELLINGS: dict[str, Spelling] = {
     **dict.fromkeys(trainer.SHARDING_FIELDS, _sharding_keys),
     **dict.fromkeys(("parallel.tp", "parallel.cp"), _mesh_keys),
+    "parallel.wraps_layers": trainer.wrapping_keys,
     MICRO: _batch_keys,
     ACCUM: _accumulation_keys,
     **grpo_spellings(axolotl_grpo.KEYS),

@@ -44,8 +44,9 @@ _DEFAULTS = {
     "max_completion_length": 512,
     "beta": 0.0,
 }
+REWARD_MODEL = "a reward model is held and run too"
 _UNMODELLED = {
-    "reward_model_name_or_path": "a reward model is held and run too",
+    "reward_model_name_or_path": REWARD_MODEL,
     "cast_lm_head_to_fp32": "the head is held and run in fp32",
 }
 HARMLESS = """temperature top_p top_k min_p repetition_penalty generation_kwargs
@@ -93,6 +94,8 @@ def read_grpo(config: ConfigKeys, own: GrpoKeys, key: str) -> None:
     _read_engine(config, own)
     for name, what in _UNMODELLED.items():
         config.unmodelled_if_on({" ".join(own.keys(name)): what}, memory="more")
+    if "/" in config.word(rewards := own.at + "reward_funcs"):
+        config.unmodelled(rewards, REWARD_MODEL, memory="more")  # a checkpoint, and no function
     config.pass_over(HARMLESS, own.at)
 
 

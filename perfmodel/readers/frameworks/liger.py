@@ -1,6 +1,7 @@
 """The models that Liger's kernels patch. Any other is left as it is, without an error."""
 
 from perfmodel.readers.config_keys import ConfigKeys
+from perfmodel.readers.frameworks.trainer import LIGER
 from perfmodel.spec.draft import Draft
 from perfmodel.spec.model import Model
 
@@ -22,6 +23,12 @@ def kind_of(model: Model) -> str:
 
 def patches(model: Model, listed: str = IN_LIGER) -> bool:
     return kind_of(model) in listed.split()
+
+
+def settle_trainers(config: ConfigKeys, draft: Draft, model: Model) -> None:
+    """The Trainer's switch. Liger's losses for pairs and GRPO are TRL's to call, for any model."""
+    if draft.fields.get("training.objective", "lm") == "lm" and not patches(model):
+        take_back(config, draft, *LIGER)
 
 
 def take_back(config: ConfigKeys, draft: Draft, *keys: str) -> None:

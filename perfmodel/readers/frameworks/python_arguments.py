@@ -7,7 +7,9 @@ from msgspec.structs import replace
 from perfmodel.readers.config_keys import ConfigKeys, Keys, Spelling
 from perfmodel.readers.frameworks import choices, trl, trl_keys
 from perfmodel.readers.frameworks.choices import METHOD, QUANTIZATION, TARGETS
+from perfmodel.readers.frameworks.grpo_config import REWARD_MODEL
 from perfmodel.readers.frameworks.trl_keys import LOAD, MODULES, PARAMETERS
+from perfmodel.readers.frameworks.trl_methods import ONLINE
 from perfmodel.readers.merge import ACCUM, COMPLETION, MICRO, PRECISION, RECOMPUTE, SEQ_LEN
 from perfmodel.spec.draft import Draft
 from perfmodel.spec.errors import InvalidJob
@@ -134,6 +136,8 @@ def read_as_trl(config: ConfigKeys) -> None:
     is_full = config.draft.fields.get(METHOD, "full") == "full"
     if is_full and config.flag("script.freezes"):
         config.unmodelled("requires_grad", "the script freezes weights", choices.FEWER_TRAINED)
+    if config.get(_IS_TRL) in ONLINE and config.flag("script.has_reward_model"):
+        config.unmodelled("reward_funcs", REWARD_MODEL, memory="more")
     if not is_full and config.flag("script.has_reference"):
         config.unmodelled("ref_model", "a second model is held beside the adapters", memory="more")
 

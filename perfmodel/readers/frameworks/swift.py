@@ -5,6 +5,7 @@ from perfmodel.readers.frameworks import (
     accelerate,
     choices,
     fsdp,
+    liger,
     swift_common,
     swift_grpo,
     swift_keys,
@@ -48,7 +49,7 @@ _UNMODELLED: Unmodelled = {
 }
 _HARMLESS = r"""acc_strategy eval_(metric|dataset|dataset_args|limit|generation_config) device_map
 extra_eval_args early_stop_interval resume_only_model router_aux_loss_coef use_flash_ckpt
-lorap_lr_ratio init_weights use_swift_lora bnb_4bit_(quant_type|use_double_quant|quant_storage)
+lorap_lr_ratio init_weights use_swift_lora bnb_4bit_(quant_type|quant_storage)
 bnb_4bit_compute_dtype hqq_axis use_logits_to_keep lisa_step_interval fsdp\._\w+
 (galore|lora_ga|adalora|boft|vera|reft|fourier|llamapro)_\w+ adapter_(act|length)"""
 
@@ -56,7 +57,10 @@ bnb_4bit_compute_dtype hqq_axis use_logits_to_keep lisa_step_interval fsdp\._\w+
 def _read(config: ConfigKeys) -> None:
     swift_common.read_job(config, "model")
     unsloth = config.word("tuner_backend") == "unsloth"
-    read_tuner(config, _quantization(config, unsloth))
+    read_tuner(config, quantization := _quantization(config, unsloth))
+    config.skip(double := "bnb_4bit_use_double_quant")
+    if quantization == "nf4":
+        config.take("training.double_quantization", double)
     config.assume("training.upcast_frozen", False)  # it never calls prepare_model_for_kbit_training
     if unsloth:
         config.put("framework", "unsloth", "tuner_backend")
@@ -198,6 +202,7 @@ def _finish(config: ConfigKeys, draft: Draft) -> None:
     swift_common.pad_for_splitting(draft, cp := whole_number(draft.fields, _CP) or 1)
     if model := model_of(draft):
         settle_trained(config, draft, model)
+        liger.settle_trainers(config, draft, model)
         if cp > 1 and model.kv_heads % cp == 0:  # or else it adds a ring to Ulysses
             config.settle(draft, "parallel.cp_mode", "all-to-all", "sequence_parallel_size")
     _settle_batches(config, draft)

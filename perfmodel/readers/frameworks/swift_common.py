@@ -4,6 +4,7 @@ import re
 
 from perfmodel.readers.config_keys import ConfigKeys, Unmodelled
 from perfmodel.readers.frameworks import swift_grpo, trainer
+from perfmodel.readers.frameworks.grpo_config import REWARD_MODEL
 from perfmodel.readers.merge import GPUS, NODES, SEQ_LEN, whole_number
 from perfmodel.spec.draft import Draft
 from perfmodel.spec.errors import NotModelled
@@ -26,7 +27,7 @@ _TOOLS = {
 _UNMODELLED: Unmodelled = {
     "more": {
         "teacher_model": "a teacher model is held and run too",
-        "reward_model": "a reward model is held and run too",
+        "reward_model": REWARD_MODEL,
     },
 }
 HARMLESS = r"""model_type model_revision local_repo_path use_hf hub_token check_model init_strategy

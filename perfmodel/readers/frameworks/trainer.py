@@ -198,7 +198,7 @@ def question_sharding_by_name(config: ConfigKeys, draft: Draft) -> None:
 def refuse_generation(config: ConfigKeys, key: str, method: str) -> None:
     raise NotModelled(
         f"{config.home(key).name}: {key}: this is {method}, which generates text while it trains, "
-        "and generation is not modelled. To size the training step alone, write it as a job file."
+        "and its generation is not modelled. To size the training step, write it as a job file."
     )
 
 
@@ -236,6 +236,16 @@ def sharding_keys(job: Job, draft: Draft) -> Keys:
         version = "fsdp_version" if draft.formats[0] == "axolotl" else "fsdp_config.version"
         keys |= {version: int(engine[-1]), "fsdp_config.auto_wrap_policy": "TRANSFORMER_BASED_WRAP"}
     return keys
+
+
+def wrapping_keys(job: Job, draft: Draft) -> Keys:
+    """For a file that wraps no layer. Only accelerate's does so without a key."""
+    origin = draft.origins.get(fsdp.WRAPS)
+    if origin is None or origin.key == fsdp.WRAPS:
+        return {fsdp.WRAPS: job.parallel.wraps_layers}
+    key = "fsdp_config.fsdp_auto_wrap_policy" if origin.key == "fsdp_config" else origin.key
+    policy = "TRANSFORMER_BASED_WRAP" if job.parallel.wraps_layers else "NO_WRAP"
+    return in_file(draft, fsdp.WRAPS, {key: policy})
 
 
 def has_loss(job: Job) -> bool:
@@ -282,5 +292,6 @@ SPELLINGS: dict[str, Spelling] = {
     ACCUM: "gradient_accumulation_steps",
     "training.eval_batch": "per_device_eval_batch_size",
     "training.compile": "torch_compile",
+    fsdp.WRAPS: wrapping_keys,
     "training.optimizer": lambda job, _: {"optim": optimizer_name(job)},
 }

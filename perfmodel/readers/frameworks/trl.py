@@ -2,12 +2,13 @@
 
 import re
 
-from perfmodel.readers.config_keys import ConfigKeys, Format, Unmodelled
+from perfmodel.readers.config_keys import ConfigKeys, Format, Unmodelled, is_on
 from perfmodel.readers.frameworks import (
     accelerate,
     adapters,
     choices,
     images,
+    liger,
     trainer,
     trl_keys,
     trl_methods,
@@ -35,6 +36,10 @@ _NAMES = ("model_name_or_path", "model_name", "model_id")
 _MASK, _DOUBLE = "training.packing_mask", "training.double_quantization"
 _PIXELS = ("max_pixels", "image_max_pixels")
 _DEFAULT_LENGTH = 1024
+_CHUNKS = (
+    "TRL 1.20 chunks the loss, and older versions hold all the logits at once. "
+    f"Give --set {LOSS}=chunked or standard."
+)
 # TRL's own spellings first, then those of the scripts in peft, Qwen, FastChat and LLaVA.
 _FLASH = ("use_flash_attention_2", "use_flash_attn")
 _QUANTISED = {
@@ -43,6 +48,7 @@ _QUANTISED = {
 }
 
 _TRL_KEYS = r"max_length|packing|use_peft|dataset_mixture\..*|dataset_text_field|beta|loss_type"
+_OF_ADAPTERS = re.compile(r"(?<![a-z])(q|ada)?(lora|peft)(?![a-z])")
 
 _UNMODELLED: Unmodelled = {
     "more": {
@@ -175,8 +181,9 @@ def _read_adapters(config: ConfigKeys, name: object, trl: bool) -> None:
         if quantised and "training.method" not in config.given:
             message = f"{quantised[0]} freezes the weights, but use_peft is not set. Set it."
             raise config.refusal(quantised[0], message, METHOD)
-        if rank and adapted is None:
-            text = f"{rank} is set and use_peft is not, so all weights are taken as trained."
+        signs = (key for key, on in config.values.items() if _OF_ADAPTERS.search(key) and is_on(on))
+        if adapted is None and (sign := rank or next(signs, None)):
+            text = f"{sign} is set and use_peft is not, so all weights are taken as trained."
             config.ask(f"{text} Write use_peft.", choices.FEWER_TRAINED)
         config.assume(
             METHOD, "full", None if config.key("use_peft") or not trl else "use_peft: false"
@@ -217,11 +224,17 @@ def _read_loss(config: ConfigKeys, method: str) -> None:
         config.put(LOSS, "chunked", "loss_type")
     elif method in ("sft", "dpo", "kto", "grpo", "rloo") and not trl_methods.is_older(config):
         config.assume(LOSS, "chunked", "a chunked loss")
-        config.ask(
-            "TRL 1.20 chunks the loss, and older versions hold all the logits at once. "
-            f"Give --set {LOSS}=chunked or standard.",
-            {LOSS: "standard"},
-        )
+        config.ask(_CHUNKS, {LOSS: "standard"})
+
+
+def _settle_liger(config: ConfigKeys, draft: Draft, model: Model) -> None:
+    """Where Liger skips the model, TRL's own loss is left."""
+    loss = draft.fields.get(LOSS)
+    liger.settle_trainers(config, draft, model)
+    if draft.fields.get(LOSS) != loss and _is_trl(config) and not trl_methods.is_older(config):
+        draft.fields[LOSS] = "chunked"
+        del draft.origins[LOSS]
+        config.ask(_CHUNKS, {LOSS: "standard"})
 
 
 def _settle_trained(config: ConfigKeys, draft: Draft, model: Model) -> None:
@@ -252,6 +265,7 @@ def _finish(config: ConfigKeys, draft: Draft) -> None:
         raise config.refusal("model_name_or_path", message, "model.name")
     if model := model_of(draft):
         _settle_trained(config, draft, model)
+        _settle_liger(config, draft, model)
     if config.draft.fields.get("training.objective") == "grpo":
         trl_methods.settle_online(config, draft)
     trainer.question_sharding(config, draft, "Sharding is set in the accelerate or DeepSpeed file")

@@ -37,6 +37,11 @@ _CONFIG_FLAGS = frozenset({"config", "config_file", "job.config_file", "yaml_cfg
 _CONFIG_SUFFIXES = (".yaml", ".yml", ".toml")
 _FILE_SUFFIXES = (*_CONFIG_SUFFIXES, ".json")
 _NO_TRAINERS = frozenset({"cat", "rm", "ls", "pip", "rsync"})
+# What is launched beside a job, often with the job's own config: a server, or a tool.
+_BESIDE_A_JOB = re.compile(
+    r"\b(vllm[-_ ]serve|vllm\.entrypoints|sglang\.launch_server|axolotl[ .](cli\.)?"
+    r"(preprocess|inference|merge|evaluate)|(llamafactory-cli|lmf) (export|chat|api|webchat|eval))"
+)
 _READ_BY_THE_JOB = ("CUDA_VISIBLE_DEVICES", "PYTORCH_CUDA_ALLOC_CONF", "NPROC_PER_NODE", "NNODES")
 _BARE_MARK = re.compile(r"\$[{(]([\w.@]+)[})]")
 _MORE_FLAGS = re.compile("args|opts|options|flags|extra", re.IGNORECASE)  # and no switch's value
@@ -125,27 +130,30 @@ def _followed(text: str, here: Source, environment: Mapping[str, str]) -> tuple[
 
 
 def _training_launch(script: Script) -> Launch:
-    """The command with the most flags, and of several the first."""
+    """The training command with the most flags, and of several the first."""
 
-    def weight(launch: Launch) -> tuple[bool, int]:
+    def weight(launch: Launch) -> tuple[bool, bool, int]:
         swift = swift_command(launch.words)
-        return bool(swift and swift.trains), sum(
+        is_beside = _BESIDE_A_JOB.search(" ".join(launch.words))
+        flags = sum(
             word.startswith(("--", "actor_rollout_ref.")) or word.endswith(_CONFIG_SUFFIXES)
             for word in launch.words
         )
+        return bool(swift and swift.trains), _trains(launch.words) and not is_beside, flags
 
     # A file of bare flags has one or more a line, and no program.
     bare = [
         word for each in script.launches if each.words[0].startswith("--") for word in each.words
     ]
     programs = [each for each in script.launches if each.words[0] not in _NO_TRAINERS]
-    launch = max([Launch(bare, script.variables), *programs], key=weight)
+    launches = [Launch(bare, script.variables), *programs]
+    launch = max(launches, key=lambda each: weight(each)[::2])
     if _trains(launch.words) or swift_command(launch.words):
-        return launch
+        return max(launches, key=weight)
     # The flags may wait in a variable, for a here-document or a script that sources this one.
     held = [[word.strip("'\"") for word in text.split()] for text in script.variables.values()]
     held = [words for words in held if any(map(_TRAINING_FLAG.fullmatch, words))]
-    return max((Launch(words, script.variables) for words in held), key=weight, default=launch)
+    return max([*launches, *(Launch(words, script.variables) for words in held)], key=weight)
 
 
 def _at_the_program(words: list[str]) -> tuple[list[str], list[str]]:

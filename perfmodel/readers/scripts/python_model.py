@@ -23,6 +23,7 @@ _UNSLOTHS = re.compile(r"Fast\w*Model")
 _ADAPTS = re.compile(
     r".*\b(get_peft_model|add_adapter|load_adapter|PeftModel\w*(\.from_pretrained)?)"
 )
+_NAMED_FOR_ADAPTERS = re.compile(r"(?<![a-z])(?i:q?lora|peft|adapter)|Lo[Rr][Aa]|Peft")
 _PREPARES = ("prepare_model_for_kbit_training", "prepare_model_for_int8_training")
 _CHECKPOINTS = {"gradient_checkpointing_enable": True, "gradient_checkpointing_disable": False}
 _LIBRARIES = ("torch.", "transformers.", "trl.", "peft.", "unsloth", "accelerate.")
@@ -181,9 +182,15 @@ class ModelCalls:
                 return Unknown(origin_of(call))
             if call.name == "LoraConfig" and not self._is_traced:
                 return Unknown(f"what becomes of {origin_of(call)}")
+            if _NAMED_FOR_ADAPTERS.search(call.name) and self._is_handed_to(call):
+                return Unknown(origin_of(call))
         if isinstance(self._given, Call) and not self._loads:
             return Unknown(origin_of(self._given))
         return None
+
+    def _is_handed_to(self, call: Call) -> bool:
+        given = (call.owner, *call.arguments, *call.keywords.values())
+        return any(each in self._loads for item in given for each in _lineage(item))
 
     def _loads_another(self, call: Call) -> bool:
         return any(_is_load(each) and each not in self._loads for each in _lineage(call))
@@ -199,10 +206,17 @@ class ModelCalls:
 
     def facts(self) -> Scope:
         frozen = [call for call in self._before if call.name == "requires_grad_"]
+        helpers = [call for call in self._before if "freeze" in call.name.lower()]
+        rewards = self._trainer.argument(1, "reward_funcs")
         return {
             "is_loaded": bool(self._loads),
             "classifies": "Classification" in self.kind,
-            "freezes": any(truth_of(call.argument(0)) is not True for call in frozen),
+            "freezes": any(truth_of(call.argument(0)) is not True for call in frozen)
+            or any(map(self._is_handed_to, helpers)),
+            "has_reward_model": any(
+                isinstance(each, str) or any(map(_is_load, _lineage(each)[:1]))
+                for each in (rewards if isinstance(rewards, list) else [rewards])
+            ),
             "has_reference": self._trainer.keywords.get("ref_model") is not None,
         }
 

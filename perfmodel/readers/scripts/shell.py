@@ -218,7 +218,7 @@ class Script:
         elif _READING.fullmatch(line):
             self._mark([*filter(str.isidentifier, arguments), "REPLY", "OPTARG"])
             return None
-        elif name not in (*_SUCCEEDING, "source", ".", "exit"):
+        elif name not in (*_SUCCEEDING, "source", ".", "exit") or line.startswith("conda run "):
             return self._launch(texts, words)
         return None if name in self._functions else True
 
