@@ -96,3 +96,11 @@ def test_a_launched_config_is_read_and_the_scripts_flags_change_it(saved, unders
 def test_a_script_that_cannot_be_followed_gets_one_message(saved, script, message):
     with pytest.raises(InvalidJob, match=rf"run\.sh: .*{message}"):
         read([saved(script, "run.sh")])
+
+
+@pytest.mark.parametrize(("code", "is_open"), [("", True), ("if args.use_lora: ", False)])
+def test_adapters_in_the_launched_file_leave_the_method_open(saved, understood, code, is_open):
+    saved(f"{code}model = get_peft_model(model, LoraConfig())", "train.py")
+    script = saved("python train.py --model_name_or_path gpt2 --bf16", "run.sh")
+    questions = understood(script, method="full").open_questions
+    assert any("train.py makes a LoraConfig" in each.text for each in questions) == is_open

@@ -381,3 +381,42 @@ def test_weights_that_another_file_freezes_are_named(saved, understood):
 def test_a_reward_model_is_named(saved, understood, reward, is_model):
     script = saved(f"{IMPORTS}GRPOTrainer('gpt2', reward_funcs={reward}).train()", "train.py")
     assert ("a reward model" in str(understood(script).unmodelled)) == is_model
+
+
+@pytest.mark.parametrize(
+    ("text", "loss"),
+    [
+        (LOAD.replace("AutoModel", "AutoLigerKernel"), "chunked"),
+        (f"apply_liger_kernel_to_llama()\n{LOAD}", "chunked"),
+        (f"apply_liger_kernel_to_llama(fused_linear_cross_entropy=False)\n{LOAD}", "standard"),
+    ],
+)
+def test_a_script_may_call_liger_itself(saved, understood, text, loss):
+    script = saved(f"{IMPORTS}{text}Trainer(model, train_dataset=rows).train()", "train.py")
+    assert not understood(script, loss=loss, fused_kernels=True).unmodelled
+
+
+def test_targets_that_only_the_run_knows_are_all_linear_layers(saved, understood):
+    script = saved(sft(more="peft_config=LoraConfig(target_modules=found(model))"), "train.py")
+    assert "`found(...)`" in understood(script, lora_targets="all-linear").unmodelled[0]
+
+
+def test_a_model_that_computes_in_fp16_is_not_taken_for_bf16(saved, understood):
+    bits = "BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_compute_dtype=torch.float16)"
+    load = LOAD.replace('dtype="bfloat16"', f"quantization_config={bits}")
+    script = saved(sft(args="bf16=False", more="peft_config=LoraConfig()", load=load), "train.py")
+    understood(script, precision="fp16-pure")
+
+
+@pytest.mark.parametrize(
+    ("made", "optimizer"),
+    [("torch.optim.SGD", "sgd"), ("bnb.optim.PagedAdamW8bit", "paged-adamw-8bit")],
+)
+def test_the_scripts_own_optimizer_counts(saved, understood, made, optimizer):
+    text = sft("import bitsandbytes as bnb", more=f"optimizers=({made}(model.parameters()), None)")
+    assert not understood(saved(text, "train.py"), optimizer=optimizer).unmodelled
+
+
+def test_a_device_map_makes_the_gpus_take_turns(saved, understood):
+    script = saved(sft(load=LOAD.replace("dtype=", 'device_map="auto", dtype=')), "train.py")
+    understood(script, overrides={"hardware.gpus": 3}, pp=3, dp=1, schedule="sequential")

@@ -161,3 +161,8 @@ def test_lora_fits_where_full_training_does_not(files):
     assert perfmodel.predict(files / "swift.sh", overrides=card).verdict == "fits"
     full = perfmodel.predict(files / "swift.sh", overrides=card | {"training.method": "full"})
     assert full.verdict == "oom"
+
+
+def test_the_arguments_of_version_2_are_refused_by_name(saved):
+    with pytest.raises(InvalidJob, match="sft_type is an argument of ms-swift 2"):
+        read([saved(f"{SFT} --sft_type full", "run.sh")])

@@ -4,20 +4,33 @@ from collections.abc import Iterator, Mapping
 
 from msgspec.structs import replace
 
-from perfmodel.readers.config_keys import ConfigKeys, Keys, Spelling
+from perfmodel.readers.config_keys import ConfigKeys, Keys, Spelling, beside
 from perfmodel.readers.frameworks import choices, trl, trl_keys
 from perfmodel.readers.frameworks.choices import METHOD, QUANTIZATION, TARGETS
 from perfmodel.readers.frameworks.grpo_config import REWARD_MODEL
 from perfmodel.readers.frameworks.trl_keys import LOAD, MODULES, PARAMETERS
 from perfmodel.readers.frameworks.trl_methods import ONLINE
-from perfmodel.readers.merge import ACCUM, COMPLETION, MICRO, PRECISION, RECOMPUTE, SEQ_LEN
+from perfmodel.readers.merge import (
+    ACCUM,
+    COMPLETION,
+    ENGINE,
+    GPUS,
+    MICRO,
+    NODES,
+    PP,
+    PRECISION,
+    RECOMPUTE,
+    SEQ_LEN,
+    whole_number,
+)
 from perfmodel.spec.draft import Draft
 from perfmodel.spec.errors import InvalidJob
 from perfmodel.spec.job import Job
+from perfmodel.spec.resolve import GPUS_PER_NODE
 
 RANK, OBJECTIVE = "training.lora_rank", "training.objective"
 _BATCH, _REST = "per_device_train_batch_size", "**"
-_IS_TRL = "script.method"
+_IS_TRL, _HAS_OPTIMIZER = "script.method", "script.has_optimizer"
 # Without these there is no answer. Any other unknown value counts as not modelled.
 _NEEDED = {
     "model_name": "model.name",
@@ -88,7 +101,10 @@ def _settle_unknown(config: ConfigKeys) -> None:
         name = _NEEDED.get(key)
         if key in config.values or (not name and config.is_harmless(key)):
             continue  # a config that is given after the script has it
-        if name is None:
+        if key == MODULES:  # usually found by a walk over the model's linear layers
+            config.values[key] = "all-linear"
+            config.unmodelled(key, f"a guess, as only the run knows {origin}", memory="less")
+        elif name is None:
             setting = "more arguments" if key == _REST else config.spelling(key)
             config.draft.unmodelled.append(f"{setting} (from {origin}, which only the run knows)")
         elif name == METHOD and name in given:
@@ -121,7 +137,8 @@ def _read(config: ConfigKeys) -> None:
     elif quantised and not config.get(_IS_TRL):  # some releases of TRL call it themselves
         config.assume("training.upcast_frozen", False)
     if quantised and not config.flag("upcast"):
-        config.values.setdefault("dtype", "bfloat16")
+        in_fp16 = config.word("bnb_4bit_compute_dtype") == "float16" and not config.flag("bf16")
+        config.values.setdefault("dtype", "float16" if in_fp16 else "bfloat16")
     read_as_trl(config)
     if config.get(_IS_TRL) and config.flag("script.is_loaded") and not config.key("dtype"):
         config.ask(
@@ -144,10 +161,11 @@ def read_as_trl(config: ConfigKeys) -> None:
 
 def finish(config: ConfigKeys, draft: Draft) -> None:
     kind, fields = draft.formats[0], draft.fields
+    _settle_device_map(config, draft)
     assert trl.FORMAT.finish
     trl.FORMAT.finish(config, draft)
     draft.formats[0] = kind
-    draft.written[_IS_TRL] = config.get(_IS_TRL)
+    config.remember(draft, f"{_IS_TRL} {_HAS_OPTIMIZER}")
     gpu = choices.gpu_in(draft)
     follows_card = config.flag("script.asks_for_bf16") and PRECISION not in config.given
     if follows_card and gpu and not gpu.bf16 and fields.get(PRECISION) == "bf16":
@@ -155,8 +173,21 @@ def finish(config: ConfigKeys, draft: Draft) -> None:
         if "fp16" not in config.values and config.format.framework != "unsloth":
             text = "The script asks for bf16, which this GPU lacks, and may then use fp32."
             config.ask(text, {PRECISION: "fp32", LOAD: "fp32"})
-    is_spread = config.word("device_map").startswith(("auto", "balanced", "sequential", "unsloth"))
-    if is_spread and str(fields.get("hardware.gpus", 1)) != "1":
+
+
+def _settle_device_map(config: ConfigKeys, draft: Draft) -> None:
+    """One process spreads the layers over its GPUs, and they take turns."""
+    fields, spread = draft.fields, config.word("device_map")
+    gpus = whole_number(fields, GPUS) or 1
+    if gpus == 1 or not spread.startswith(("auto", "balanced", "sequential", "unsloth")):
+        return
+    is_laid_out = any(name.startswith("parallel.") for name in fields)
+    is_one_node = gpus <= GPUS_PER_NODE and (whole_number(fields, NODES) or 1) == 1
+    is_plain = config.format.framework != "unsloth" and fields.get(OBJECTIVE) != "grpo"
+    if spread in ("auto", "balanced") and is_plain and is_one_node and not is_laid_out:
+        fields |= {PP: gpus, "parallel.schedule": "sequential", ENGINE: "ddp"}
+        draft.assumptions.append(f"device_map: one process has {gpus} GPUs, which take turns")
+    else:
         config.unmodelled("device_map", "one copy is spread over the GPUs", memory="less")
 
 
@@ -188,6 +219,10 @@ def _refusals(job: Job, draft: Draft) -> Iterator[str]:
     yield from trl_keys.refusals(job, draft)
     if "activations" in job.training.offload and not draft.written.get(_IS_TRL):
         yield "activation_offloading, which is TRL's own key"
+    if job.parallel.pp > 1 and (job.parallel.engine != "ddp" or job.parallel.dp > 1):
+        yield "sharding or more processes beside device_map"
+    if job.training.optimizer != draft.fields.get(choices.OPTIMIZER):
+        yield from beside("another optim", draft, _HAS_OPTIMIZER)
 
 
 def _launch_note(job: Job, after: Job) -> str | None:

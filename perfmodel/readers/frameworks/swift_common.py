@@ -24,6 +24,12 @@ _TOOLS = {
     "eval_backend": "swift eval",
     **dict.fromkeys(("to_hf", "to_mcore", "to_cached_dataset", "quant_n_samples"), "swift export"),
 }
+_OF_VERSION_2 = {
+    "sft_type": "tuner_type",
+    "model_id_or_path": "model",
+    "batch_size": "per_device_train_batch_size",
+    "quantization_bit": "quant_bits",
+}
 _UNMODELLED: Unmodelled = {
     "more": {
         "teacher_model": "a teacher model is held and run too",
@@ -63,6 +69,10 @@ def read_job(config: ConfigKeys, *names: str) -> None:
         if config.on(key) and not config.key("launcher.swift"):
             message = f"{key} is an argument of `{tool}`, which trains nothing."
             raise config.refusal(key, f"{message} Give a training config.")
+    if old := config.key(*_OF_VERSION_2):
+        renamed = ", ".join(f"{key} as {new}" for key, new in _OF_VERSION_2.items())
+        message = f"{old} is an argument of ms-swift 2, which is not read. Write {renamed}."
+        raise config.refusal(old, message)
     config.take("model.name", *names)
     _read_gpus(config)
     # Where no limit was set, `args.json` has the model's whole context in its place.

@@ -185,6 +185,9 @@ def _read_adapters(config: ConfigKeys, name: object, trl: bool) -> None:
         if adapted is None and (sign := rank or next(signs, None)):
             text = f"{sign} is set and use_peft is not, so all weights are taken as trained."
             config.ask(f"{text} Write use_peft.", choices.FEWER_TRAINED)
+        elif adapted is None and (program := config.get("launcher.adapts")):
+            text = f"{program} makes a LoraConfig, and no flag says whether it is used."
+            config.ask(f"{text} Give --set {METHOD}=lora or full.", choices.FEWER_TRAINED)
         config.assume(
             METHOD, "full", None if config.key("use_peft") or not trl else "use_peft: false"
         )

@@ -22,7 +22,7 @@ from perfmodel.readers.shell_marks import BRANCH, MARK
 from perfmodel.readers.source import Source, find_named, load, load_named
 from perfmodel.readers.unread import refuse_unread_command
 from perfmodel.spec.errors import InvalidJob, shown
-from perfmodel.spec.files import read_text
+from perfmodel.spec.files import MAX_BYTES, opened, read_text
 
 _PROGRAM = re.compile(
     r".*\.py|llamafactory-cli|lmf|axolotl|trl|tune|litgpt|torchtitan\.train"
@@ -45,6 +45,7 @@ _BESIDE_A_JOB = re.compile(
 _READ_BY_THE_JOB = ("CUDA_VISIBLE_DEVICES", "PYTORCH_CUDA_ALLOC_CONF", "NPROC_PER_NODE", "NNODES")
 _BARE_MARK = re.compile(r"\$[{(]([\w.@]+)[})]")
 _MORE_FLAGS = re.compile("args|opts|options|flags|extra", re.IGNORECASE)  # and no switch's value
+_SWITCH = re.compile(rb"\b(use_peft|use_peft_lora|use_lora|lora_enable)\b")
 _MOST_LISTED = 8
 _SHOWN_VALUE = re.compile(r"(?!.*(TOKEN|KEY|SECRET|PASS).*=)\w+=[\w.,-]{0,24}", re.IGNORECASE)
 _MOST_INHERITED = 40
@@ -81,6 +82,7 @@ def script_sources(text: str, name: str, path: Path) -> list[Source]:
     counts = launch_counts(sbatch, before, options, plain, launch.variables)
     counts["command"] = " ".join([*before[-1:], *words[:2]])
     counts["config_file"] = accelerate
+    counts["adapts"] = _program_with_adapters(before, here)
     counts["allocator"] = launch.variables.get("PYTORCH_CUDA_ALLOC_CONF")
     if unknown := sorted({*unknown, *more}):
         notes.append(f"{', '.join(unknown)} (set at launch, and may change the flags)")
@@ -104,10 +106,22 @@ def script_sources(text: str, name: str, path: Path) -> list[Source]:
     if kind in (JOB, FRAGMENT, *LAUNCHERS, MODEL_CONFIG) or not trains:
         raise InvalidJob(
             f"{name}: no training command was found in this script. It must hold the flags of "
-            "Megatron or the Hugging Face Trainer, or name a config. Give the config itself."
+            "Megatron or the Hugging Face Trainer, or name a config. Give the config itself, "
+            "or the Python script."
         )
     data = {**(flags if kind == "megatron" else plain), "launcher": counts}
     return [*configs, replace(here, format=kind, data=data, is_script=True)]
+
+
+def _program_with_adapters(before: list[str], here: Source) -> str | None:
+    """The launched Python file, if it is here, and makes adapters for which it has no switch."""
+    program = "".join(before[-1:])
+    path = find_named(_past_unknown_folders(program), here) if program.endswith(".py") else None
+    if path is None:
+        return None
+    with opened(path) as file:
+        code = file.read(MAX_BYTES)
+    return program if b"LoraConfig(" in code and not _SWITCH.search(code) else None
 
 
 def _followed(text: str, here: Source, environment: Mapping[str, str]) -> tuple[Script, Launch]:

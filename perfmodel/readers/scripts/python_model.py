@@ -24,6 +24,7 @@ _ADAPTS = re.compile(
     r".*\b(get_peft_model|add_adapter|load_adapter|PeftModel\w*(\.from_pretrained)?)"
 )
 _NAMED_FOR_ADAPTERS = re.compile(r"(?<![a-z])(?i:q?lora|peft|adapter)|Lo[Rr][Aa]|Peft")
+_LIGER = re.compile(r"AutoLigerKernel|apply_liger_kernel")
 _PREPARES = ("prepare_model_for_kbit_training", "prepare_model_for_int8_training")
 _CHECKPOINTS = {"gradient_checkpointing_enable": True, "gradient_checkpointing_disable": False}
 _LIBRARIES = ("torch.", "transformers.", "trl.", "peft.", "unsloth", "accelerate.")
@@ -106,6 +107,7 @@ class ModelCalls:
             options = options if isinstance(options, dict) else {REST: options}
             keys = self._load_keys(Call("", "", [self._given], options))
         keys |= _quantization_keys(self._trainer.keywords.get("quantization_config"))
+        keys |= self._liger_keys()
         for call in self._steps:
             changes = self._changes(call, keys | arguments)
             if doubts := sorted({*call.doubts} - {*self._trainer.doubts}):
@@ -119,6 +121,19 @@ class ModelCalls:
         if "use_peft" not in keys and (cause := self._may_adapt()):
             keys["use_peft"] = cause
         return keys
+
+    def _liger_keys(self) -> Scope:
+        """A script may call Liger itself, as the Trainer's switch does."""
+        patch = next((call for call in self._before if _LIGER.search(call.path)), None)
+        if patch is None:
+            return {}
+        options = patch.keywords if patch.name.startswith("apply") else {}
+        kernels = {key: value for key, value in options.items() if key != "model"}
+        is_sure = {*patch.doubts} <= {*self._trainer.doubts}
+        return {
+            "use_liger_kernel": is_sure or Unknown(patch.doubts[0]),
+            "liger_kernel_config": kernels,
+        }
 
     def _load_keys(self, call: Call) -> Scope:
         keys = dict(zip(_UNSLOTH_ORDER, call.arguments, strict=False)) if self.is_unsloth else {}

@@ -49,6 +49,7 @@ _NOT_MODELLED = re.compile("PPO|OnlineDPO|NashMD|XPO|GKD|GOLD|Distill|SentenceTr
 _ARGUMENTS = re.compile(rf"\w*TrainingArguments|({_METHOD.pattern}|{_NOT_MODELLED.pattern})Config")
 _OTHER_TRAINERS = re.compile("lightning|composer|^ray|tokenizers")
 _KNOWN_TRAINERS = ("transformers.", "trl.", "unsloth.")
+_OPTIMIZERS = ("torch.optim.", "bitsandbytes.", "transformers.")
 _TOKENISING = re.compile("__call__|tokenizer|processor|encode|apply_chat_template")
 _FOR_IMAGES = re.compile("Vision|ImageText|VL|Llava|Mllama|PaliGemma")
 _MEMBER = re.compile(r".*\b(?:torch|[A-Z]\w+(?:Strategy|Names|Type|Option))\.(\w+)")
@@ -88,6 +89,8 @@ def python_source(path: Path, name: str) -> Source:
     keys = keys_of_each(_arguments_of(trainer), _settings, {REST: _arguments_of(trainer)})
     keys |= _settings(trainer)
     keys |= model.keys(keys)
+    if optimizer := _own_optimizer(trainer):
+        keys["optim"] = "adamw_torch" if optimizer.name == "AdamW" else optimizer.name
     if method is None and not model.is_unsloth:
         keys |= _data_length(flow)
     keys |= _image_keys(flow.calls, trainer, model)
@@ -100,6 +103,7 @@ def python_source(path: Path, name: str) -> Source:
         "assumed": _assumed(flow),
         "unmodelled": _doubts(cells, trainer, model),
         "others": ", ".join(f"{each.name} ({each.place})" for each in trainers[-_MOST_LISTED:-1]),
+        "has_optimizer": bool(optimizer),
         "asks_for_bf16": any(call.name in ASKS_FOR_BF16 for call in flow.calls),
         **model.facts(),
     }
@@ -136,6 +140,15 @@ def _arguments_of(trainer: Call) -> Any:
     if given is None:
         return Call("TrainingArguments", trainer.place, [], {})
     return given
+
+
+def _own_optimizer(trainer: Call) -> Call | None:
+    """The one that the script makes from a library's class, in place of `optim`. A job's SGD has
+    no momentum."""
+    given = trainer.keywords.get("optimizers")
+    first = given[0] if isinstance(given, list) and given else None
+    is_known = isinstance(first, Call) and first.path.startswith(_OPTIMIZERS)
+    return first if first and is_known and "momentum" not in first.keywords else None
 
 
 def _settings(call: Call) -> Scope:
@@ -241,6 +254,7 @@ def _doubts(cells: Sequence[Cell], trainer: Call, model: ModelCalls) -> list[str
         doubts.append(f"the trainer's own {', '.join(changed)} (taken as {trainer.name}'s)")
     elif "." in trainer.path and not trainer.path.startswith(_KNOWN_TRAINERS):
         doubts.append(f"{trainer.name} (its code is not in this file)")
-    if isinstance(given := trainer.keywords.get("optimizers"), list) and any(given):
+    given = trainer.keywords.get("optimizers")
+    if isinstance(given, list) and any(given[:1]) and not _own_optimizer(trainer):
         doubts.append("optimizers (the script makes its own)")
     return doubts[-_MOST_LISTED:] + model.doubts()
