@@ -70,9 +70,10 @@ def printed_sources(text: str, path: Path) -> list[Source]:
     return []
 
 
-def refuse_log(text: str, path: Path) -> None:
-    """For a file that has no printed config, and is no config itself."""
-    if path.suffix.lower() in _LOG_SUFFIXES or "Traceback (most recent call last)" in text:
+def refuse_log(text: str, path: Path, *, is_unreadable: bool = False) -> None:
+    """For a file without a printed config. A traceback may be valid YAML."""
+    is_named = is_unreadable and path.suffix.lower() in _LOG_SUFFIXES
+    if is_named or "Traceback (most recent call last):\n" in text:
         raise InvalidJob(
             f"{path}: this is a log, and it prints no whole config. Give the job's config in its "
             f"place, or read the run with `perfmodel diagnose CONFIG --log {path}`."

@@ -49,10 +49,11 @@ def load_all(source: str | os.PathLike[str] | Mapping[str, Any] | Source) -> lis
 
         if printed := printed_sources(text := log_text(path), path):
             return printed
+        refuse_log(text, path)
         try:
             return _written(source)
         except InvalidJob:
-            refuse_log(text, path)
+            refuse_log(text, path, is_unreadable=True)
             raise
     return _written(source)
 

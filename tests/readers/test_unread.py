@@ -57,7 +57,7 @@ def test_a_script_that_trains_may_also_serve_and_evaluate(tmp_path):
     ("name", "text"),
     [
         ("run.log", "(Runner pid=1) {'actor_rollout_ref': {'actor': {\nstep:1 - a: b: c\n"),
-        ("oom.txt", 'Traceback (most recent call last):\n  File "a.py", line 1\nA: b: c\n'),
+        ("oom.txt", 'Traceback (most recent call last):\n  File "a.py", line 1\nA: b\n'),
     ],
 )
 def test_a_log_without_a_config_is_named_as_a_log(saved, name, text):
