@@ -14,7 +14,6 @@ from perfmodel.spec.files import as_text, opened, with_plain_line_ends
 
 MAX_BYTES = 256 << 20
 
-_LOG_SUFFIXES = (".log", ".out", ".err")
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _UNPARSED = (ValueError, TypeError, SyntaxError, RecursionError, MemoryError)
 # `_print_args` in Megatron-LM's arguments.py. A launcher may put a rank before each line.
@@ -68,16 +67,6 @@ def printed_sources(text: str, path: Path) -> list[Source]:
         if data:
             return dump_sources(str(path), kind, data, path.absolute())
     return []
-
-
-def refuse_log(text: str, path: Path, *, is_unreadable: bool = False) -> None:
-    """For a file without a printed config. A traceback may be valid YAML."""
-    is_named = is_unreadable and path.suffix.lower() in _LOG_SUFFIXES
-    if is_named or "Traceback (most recent call last):\n" in text:
-        raise InvalidJob(
-            f"{path}: this is a log, and it prints no whole config. Give the job's config in its "
-            f"place, or read the run with `perfmodel diagnose CONFIG --log {path}`."
-        ) from None
 
 
 def dump_sources(

@@ -45,20 +45,10 @@ def load_all(source: str | os.PathLike[str] | Mapping[str, Any] | Source) -> lis
 
         return [python_source(path.absolute(), os.fspath(source))]
     if isinstance(source, str | os.PathLike) and (path := log_at(source)):
-        from perfmodel.readers.printed import log_text, printed_sources, refuse_log
+        from perfmodel.readers.printed import log_text, printed_sources
 
-        if printed := printed_sources(text := log_text(path), path):
+        if printed := printed_sources(log_text(path), path):
             return printed
-        refuse_log(text, path)
-        try:
-            return _written(source)
-        except InvalidJob:
-            refuse_log(text, path, is_unreadable=True)
-            raise
-    return _written(source)
-
-
-def _written(source: str | os.PathLike[str] | Mapping[str, Any]) -> list[Source]:
     if isinstance(source, str | os.PathLike) and (path := script_at(source)):
         from perfmodel.readers.scripts.launch_script import script_sources
 

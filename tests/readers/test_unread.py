@@ -51,15 +51,3 @@ def test_a_script_that_trains_may_also_serve_and_evaluate(tmp_path):
         "vllm serve out &\nlm_eval --model vllm --tasks gsm8k\n"
     )
     assert read([path]).fields["training.seq_len"] == 128
-
-
-@pytest.mark.parametrize(
-    ("name", "text"),
-    [
-        ("run.log", "(Runner pid=1) {'actor_rollout_ref': {'actor': {\nstep:1 - a: b: c\n"),
-        ("oom.txt", 'Traceback (most recent call last):\n  File "a.py", line 1\nA: b\n'),
-    ],
-)
-def test_a_log_without_a_config_is_named_as_a_log(saved, name, text):
-    with pytest.raises(InvalidJob, match=r"this is a log.*perfmodel diagnose"):
-        read([saved(text, name)])
