@@ -14,7 +14,7 @@ from perfmodel.predictor.predictor import default_predictor
 from perfmodel.predictor.questions import answer_with, unless_guessed
 from perfmodel.readers.model_choice import is_path
 from perfmodel.readers.read import load_all, read
-from perfmodel.spec.amount import Amount
+from perfmodel.spec.amount import Amount, Part
 from perfmodel.spec.answer import Answer
 from perfmodel.spec.draft import Draft, Guess, Resolved
 from perfmodel.spec.errors import InvalidJob, shown
@@ -231,18 +231,18 @@ def read_with_data(
     """As `read_draft`, at the lengths of the job's data if all of that is on this machine."""
     draft = read_draft(sources, overrides)
     if dataset is not None:
-        from perfmodel.readers.data.keys import files_of
+        from perfmodel.readers.data.parts import files_of
 
         if not (files := files_of(name := os.fspath(dataset), None)):
             raise InvalidJob(
                 f"--dataset {name}: there is no such data here, and none is downloaded. Give a "
                 "JSONL, JSON, CSV or Parquet file, or a folder of them."
             )
-        draft.amount = replace(draft.amount, files={name: files})
-    if absent := [name for name, files in draft.amount.files.items() if not files]:
+        draft.amount = replace(draft.amount, parts=(Part(name, files),), is_rewritten=False)
+    if absent := [part.name for part in draft.amount.parts if not part.files]:
         text = f"{shown(absent[0], 100)} is not here. For its lengths and hours, give --dataset"
         draft.assumptions.append(text)
-    elif draft.amount.files:
+    elif draft.amount.parts:
         from perfmodel.readers.data.applying import apply_data
 
         apply_data(draft, progress)
@@ -256,6 +256,10 @@ def priced(draft: Draft, tokens: object, price: object) -> Draft:
         each = prices(price, [resolve_draft(draft).job.hardware.gpu]).values()
         amount = token_count(tokens) or draft.amount.tokens
         draft.amount = replace(draft.amount, tokens=amount, price=next(iter(each), None))
+        if not (amount or draft.amount.lengths or draft.amount.steps or draft.amount.samples):
+            draft.warnings.append(
+                "A cost needs the amount of training. Give --dataset or --tokens."
+            )
     return draft
 
 

@@ -17,9 +17,12 @@ def with_duration(answer: Answer, amount: Amount) -> Answer:
     if found is None:
         return answer
     steps, tokens = found
-    is_guessed = amount.lengths and not (amount.lengths.is_counted or amount.tokens)
+    follows_lengths = amount.sets_mean or (amount.packs and not (amount.steps or amount.samples))
+    is_estimated = amount.lengths and not amount.lengths.is_counted
+    is_guessed = is_estimated and follows_lengths and not amount.tokens
     fewer, more = _ESTIMATED if is_guessed else (1.0, 1.0)
-    hours = _times(Range(step.value, step.low * fewer, step.high * more), steps / _HOUR_S)
+    updates = steps * amount.updates_a_step(answer.job)
+    hours = _times(Range(step.value, step.low * fewer, step.high * more), updates / _HOUR_S)
     cost = _times(hours, amount.price * answer.job.hardware.gpus) if amount.price else None
     return replace(answer, duration=Duration(steps=steps, tokens=tokens, hours=hours, cost=cost))
 

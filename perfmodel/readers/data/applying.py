@@ -1,7 +1,8 @@
 """A draft at the lengths of its data: memory for the longest batch, speed for the usual one."""
 
+import math
 import zlib
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -21,78 +22,118 @@ from perfmodel.spec.fields import coerce
 from perfmodel.spec.words import counted
 
 _MULTIPLE = 64  # to which several frameworks pad a batch
-_DOCUMENT = "training.document_len"
+_NO_LIMIT = 1 << 24
+_BYTES_A_TOKEN = 4  # in usual text
+_PACKED = ("training.document_len", "training.packing_mask")
 _CUT = 0.005  # the share of the samples from which their cutting is worth a word
 
 
-def apply_data(draft: Draft, progress: Progress = lambda *_: None) -> None:
+def apply_data(draft: Draft, progress: Progress) -> None:
     """Change the draft in place. Data that cannot be read leaves it as it is, with a warning."""
-    is_grpo = COMPLETION in draft.fields or draft.fields.get("training.objective") == "grpo"
+    fields, amount = draft.fields, draft.amount
+    is_grpo = COMPLETION in fields or fields.get("training.objective") == "grpo"
+    if (read := _read(draft, is_grpo, progress)) is None:
+        return
+    lengths, is_whole = read
+    name = PROMPT if is_grpo else SEQ_LEN
+    is_guessed = name not in draft.origins and any(_asks(q, name) for q in draft.open_questions)
+    limit = (not is_guessed and whole_number(fields, name)) or _NO_LIMIT
+    draft.assumptions.insert(0, _summary(amount, lengths, limit))
+    within = {size: rows for size, rows in lengths.histogram.items() if size <= limit}
+    if amount.long_rows == "dropped" and within and within != lengths.histogram:
+        lengths, is_whole = replace(lengths, histogram=within), False
+    is_packed = amount.packs or (amount.pads and any(key in fields for key in _PACKED))
+    amount = draft.amount = replace(amount, lengths=lengths, packs=is_packed)
+    if not (amount.epochs or amount.steps or amount.samples or amount.tokens):
+        draft.assumptions.insert(1, "No epochs or steps are given, so training is one epoch")
+    if lengths.has_media or fields.get("training.images"):
+        draft.assumptions.insert(1, "The samples have images, so their lengths stay at the limit")
+    elif not (is_packed or amount.pads_to_limit or (is_grpo and SEQ_LEN in draft.origins)):
+        _drop_guesses(draft, name)
+        _set_lengths(draft, name, lengths, limit)
+        _ask(draft, name, lengths, limit, is_whole)
+
+
+def _read(draft: Draft, is_grpo: bool, progress: Progress) -> tuple[Lengths, bool] | None:
+    """The lengths of all the parts together, and whether every row of them is trained on."""
     beside = Source("", JOB, {}, Path(draft.name).absolute()) if draft.name else None
     tokenizer = tokenizer_of(str(draft.fields.get("model.name", "")), beside)
-    counts = []
-    for path in (path for paths in draft.amount.files.values() for path in paths):
-        try:
-            counts.append(lengths_of(path, draft.amount.columns, is_grpo, tokenizer, progress))
-        except (BadRow, InvalidJob, OSError, EOFError, zlib.error) as error:
-            draft.warnings.append(f"{path}: {error}. The data was not used.")
-            return
-        draft.warnings += [f"{path}: {text}. It is left out." for text in counts[-1].bad_rows]
-    lengths = _joined(counts)
-    if not lengths.rows:
-        draft.warnings.append("The data set holds no sample, so it was not used.")
-        return
-    name = PROMPT if is_grpo else SEQ_LEN
-    guesses = [each for each in draft.open_questions if name == next(iter(each.alternatives[0]))]
-    limit = None if guesses else whole_number(draft.fields, name)
-    amount = draft.amount = replace(draft.amount, lengths=lengths, limit=limit)
-    draft.assumptions.insert(0, _summary(amount, lengths))
-    if amount.packs or _DOCUMENT in draft.fields:
-        draft.amount = replace(amount, packs=True)
-    elif lengths.has_media or draft.fields.get("training.images"):
-        draft.assumptions.insert(1, "The samples have images, so their lengths stay at the limit")
-    elif not amount.pads_to_limit:
-        draft.open_questions = [each for each in draft.open_questions if each not in guesses]
-        draft.assumptions = [line for line in draft.assumptions if not line.startswith(UNPACKED)]
-        _set_lengths(draft, name, lengths)
+    shares: list[tuple[Lengths, float]] = []
+    for part in draft.amount.parts:
+        counts = []
+        for path in part.files:
+            try:
+                counts.append(lengths_of(path, draft.amount.columns, is_grpo, tokenizer, progress))
+            except (BadRow, InvalidJob, OSError, EOFError, zlib.error) as error:
+                why = str(error).removeprefix(f"{path}: ").rstrip(".")
+                draft.warnings.append(f"{path}: {why}. The data was not used.")
+                return None
+            if bad := counts[-1].bad:
+                named = "; ".join(counts[-1].bad_rows)
+                draft.warnings.append(
+                    f"{path}: {named}. The count leaves out {counted(bad, 'row')}."
+                )
+        if not (rows := sum(each.rows for each in counts)):
+            draft.warnings.append(f"{part.name} holds no sample. The data was not used.")
+            return None
+        taken = max(min(part.rows or round(rows * part.share), part.most_rows), 1)
+        shares += [(each, taken / rows) for each in counts]
+    return _joined(shares, draft.amount.system_bytes), all(share >= 1 for _, share in shares)
 
 
-def _joined(counts: Sequence[Lengths]) -> Lengths:
+def _joined(shares: Sequence[tuple[Lengths, float]], system_bytes: int) -> Lengths:
+    histogram: dict[int, float] = defaultdict(float)
+    for lengths, share in shares:
+        for size, rows in lengths.histogram.items():
+            histogram[size + system_bytes // _BYTES_A_TOKEN] += rows * share
     return Lengths(
-        histogram=dict(sum((Counter(each.histogram) for each in counts), Counter())),
-        longest=max(each.longest for each in counts),
-        is_counted=all(each.is_counted for each in counts),
-        has_media=any(each.has_media for each in counts),
+        histogram=dict(histogram),
+        longest=max(each.longest for each, _ in shares) + system_bytes,
+        reached=max(each.reached for each, _ in shares),
+        is_counted=all(each.is_counted for each, _ in shares),
+        has_media=any(each.has_media for each, _ in shares),
     )
 
 
-def _summary(amount: Amount, lengths: Lengths) -> str:
+def _summary(amount: Amount, lengths: Lengths, limit: int) -> str:
     how = "counted with the model's tokenizer"
     if not lengths.is_counted:
-        how = f"estimated from their bytes, as the model's {TOKENIZER} is not here"
-    cut = sum(rows for size, rows in lengths.histogram.items() if size > (amount.limit or size))
-    share = cut / lengths.rows
+        how = f"estimated from their bytes, without the model's {TOKENIZER}"
+    over = sum(rows for size, rows in lengths.histogram.items() if size > limit) / lengths.rows
     return (
-        f"{', '.join(amount.files)}: {counted(lengths.rows, 'sample')} of {lengths.mean():,.0f} "
-        f"tokens on average and {lengths.longest:,} at most, {how}"
-        + f"; {share:.0%} are over the limit, and are taken as cut"
-        * (share >= _CUT)
-    )
+        f"{', '.join(part.name for part in amount.parts)}: {counted(lengths.rows, 'sample')} of "
+        f"{lengths.mean():,.0f} tokens on average and {lengths.longest:,} at most, {how}"
+    ) + (f"; {over:.0%} are over the limit, and are {amount.long_rows}" if over >= _CUT else "")
 
 
-def _set_lengths(draft: Draft, name: str, lengths: Lengths) -> None:
-    def padded(length: int) -> int:
-        return min(length + -length % _MULTIPLE, draft.amount.limit or 1 << 24)
+def _asks(question: OpenQuestion, name: str) -> bool:
+    return any(next(iter(change), None) == name for change in question.alternatives)
 
+
+def _drop_guesses(draft: Draft, name: str) -> None:
+    """What the files left open of this length, the data tells. Completions stay open."""
+    draft.assumptions = [line for line in draft.assumptions if not line.startswith(UNPACKED)]
+    questions = []
+    for question in draft.open_questions:
+        rest = ({k: v for k, v in each.items() if k != name} for each in question.alternatives)
+        text = question.text
+        if _asks(question, name):
+            text = (
+                "Memory is for completions that reach their limit. Give the longest that you "
+                f"expect with --set {COMPLETION}=N."
+            )
+        if changes := tuple(filter(None, rest)):
+            questions.append(OpenQuestion(text, changes))
+    draft.open_questions = questions
+
+
+def _padded(length: float, limit: int, multiple: int) -> int:
+    return min(math.ceil(max(length, 1) / multiple) * multiple, limit)
+
+
+def _set_lengths(draft: Draft, name: str, lengths: Lengths, limit: int) -> None:
     fields, amount = draft.fields, draft.amount
-    fields[name], likely = padded(lengths.longest), padded(max(lengths.histogram))
-    if not lengths.is_counted and likely < fields[name]:
-        text = (
-            f"Without the model's {TOKENIZER}, the longest sample is taken at a token a byte, "
-            f"which holds in any language. In English it would have about {likely:,}."
-        )
-        change: dict[str, object] = {name: likely}
-        draft.open_questions.append(OpenQuestion(text, (change,)))
+    fields[name] = _padded(lengths.longest, limit, math.lcm(_MULTIPLE, amount.multiple))
     if name == PROMPT:
         if COMPLETION in fields:  # the two then give the whole
             fields.pop(SEQ_LEN, None)
@@ -101,3 +142,28 @@ def _set_lengths(draft: Draft, name: str, lengths: Lengths) -> None:
         fields[MEAN] = draft.amount.padded_mean(whole_number(fields, MICRO) or 1, fields[name])
     elif coerce(MEAN, fields[MEAN]) > fields[name]:
         del fields[MEAN]
+
+
+def _ask(draft: Draft, name: str, lengths: Lengths, limit: int, is_whole: bool) -> None:
+    """The length is a bound. No job is called `oom` for tokens that it may never meet."""
+    amount, longest = draft.amount, draft.fields[name]
+    least: float = lengths.reached
+    why = "allows for a template, and for the rows that were not tokenised"
+    if not lengths.is_counted:
+        why = f"is a token a byte, which holds in any language. The model's {TOKENIZER} would tell"
+    if not is_whole or (amount.long_rows == "dropped" and lengths.longest > limit):
+        least = min(least, lengths.mean(limit, min(lengths.rows, _MULTIPLE)))
+        why = "allows for rows that the config may leave out"
+    elif not amount.pads and (micro := whole_number(draft.fields, MICRO) or 1) > 1:
+        least = min(least, (least + (micro - 1) * lengths.mean(limit)) / micro)
+        why = "allows for a batch of none but the longest rows"
+    least = _padded(least, limit, math.lcm(_MULTIPLE, amount.multiple))
+    if least < longest:
+        text = f"The longest batch may have as few as {least:,} tokens a sample: {longest:,} {why}."
+        draft.open_questions.append(OpenQuestion(text, ({name: least},)))
+    if amount.is_rewritten and longest < limit < _NO_LIMIT:
+        text = (
+            f"The script's own code prepares the rows, and may lengthen them up to {limit:,} "
+            "tokens. Give the prepared rows with --dataset."
+        )
+        draft.open_questions.append(OpenQuestion(text, ({name: limit},)))

@@ -1,164 +1,177 @@
 """What a framework's config says of its data, and of the amount of training."""
 
-import glob
-import json
-import os
+import math
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from perfmodel.readers.config_keys import ConfigKeys, is_on
-from perfmodel.readers.source import Source, find_named
+from perfmodel.readers.data.parts import in_dataset_info, parts_of, positive
 from perfmodel.spec.amount import Amount
-from perfmodel.spec.errors import InvalidJob
-from perfmodel.spec.files import read_text
-from perfmodel.spec.values import as_float
-
-SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt")
-_NOT_ROWS = ("dataset_info", "dataset_dict", "state.json", "readme", "license")
-_NOT_TRAINED = ("test", "valid", "val.", "val-", "val_", "dev.", "eval")
 
 
 class _Keys(Struct, frozen=True, kw_only=True):
     """Each is keys joined by spaces, of which the first that has a value counts."""
 
+    usual: Amount = Amount()  # the framework's habits and defaults
     data: str = ""
     epochs: str = ""
-    usual_epochs: float | None = None
     steps: str = ""
-    steps_only_cap: bool = False  # the epochs end it if they end first
     samples: str = ""
     tokens: str = ""
     packs: str = ""
-    pads: str = ""  # every sample, to the limit
-    needs_no_padding: str = ""
+    pads_to_limit: str = ""
+    needs_no_padding: str = "padding_free batch_flattening group_by_length"
     held_out: str = ""  # a share of the rows, or their number
-    most_rows: str = ""
+    most_rows: str = ""  # of each data set
 
 
-_TRAINER = _Keys(
-    data="datasets dataset_name train_file data_path",
-    epochs="num_train_epochs",
-    usual_epochs=3,
-    steps="max_steps",
+_IN_BLOCKS = Amount(packs=True, long_rows="split")  # pre-training joins its texts, and cuts blocks
+_TRL = _Keys(
+    usual=Amount(epochs=3),
+    data="datasets dataset_mixture.datasets train_file data_path dataset_name",
+    epochs="num_train_epochs num_epochs",
+    steps="max_steps max_train_steps",
     packs="packing",
-    pads="pad_to_max_length",
-    needs_no_padding="padding_free group_by_length",
+    pads_to_limit="pad_to_max_length",
+    held_out="dataset_mixture.test_split_size test_split_size",
+    most_rows="max_train_samples",
 )
+_SWIFT = replace(
+    _TRL,
+    usual=Amount(epochs=3, long_rows="dropped", held_out_rounds_up=False),
+    data="dataset",
+    held_out="split_dataset_ratio",
+)
+_TORCHTITAN = _Keys(usual=_IN_BLOCKS, steps="training.steps")
 _BY_FORMAT = {
-    "trl": _TRAINER,
-    "trainer": _TRAINER,
+    **dict.fromkeys(("trl", "python", "unsloth"), _TRL),
+    "trainer": replace(_TRL, usual=Amount(epochs=3, is_rewritten=True)),
     "axolotl": _Keys(
+        usual=Amount(epochs=1, remainder="last step", long_rows="dropped", multiple=64),
         data="datasets",
         epochs="num_epochs",
-        usual_epochs=1,
         steps="max_steps",
-        steps_only_cap=True,
         packs="sample_packing",
-        pads="pad_to_sequence_len",
-        needs_no_padding="batch_flattening group_by_length",
+        pads_to_limit="pad_to_sequence_len reward_model",
         held_out="val_set_size",
     ),
-    "llama-factory": _Keys(
+    "llama-factory": replace(
+        _TRL,
+        usual=Amount(epochs=3, multiple=8),
         data="dataset",
-        epochs="num_train_epochs",
-        usual_epochs=3,
-        steps="max_steps",
         packs="packing neat_packing",
-        needs_no_padding="group_by_length",
         held_out="val_size",
         most_rows="max_samples",
     ),
-    "swift": _Keys(
-        data="dataset",
-        epochs="num_train_epochs",
-        usual_epochs=3,
-        steps="max_steps train_iters",
-        packs="packing",
-        needs_no_padding="padding_free group_by_length",
-        held_out="split_dataset_ratio",
+    "llama-factory-v1": replace(_TRL, data="train_dataset"),
+    "swift": _SWIFT,
+    "swift-megatron": replace(
+        _SWIFT,
+        usual=replace(_SWIFT.usual, epochs=None, remainder="last dropped"),
+        epochs="num_train_epochs max_epochs",
+        steps="train_iters",
     ),
-    "torchtune": _Keys(data="dataset.data_files", epochs="epochs", packs="dataset.packed"),
+    "torchtune": _Keys(
+        usual=Amount(remainder="dropped"),
+        data="dataset.data_files dataset.data_files.train dataset dataset.source",
+        epochs="epochs",
+        packs="dataset.packed",
+    ),
     "litgpt": _Keys(
-        data="data.init_args.json_path",
+        usual=Amount(steps_only_cap=True, remainder="last dropped", held_out_rounds_up=False),
+        data="data.init_args.json_path data.json_path",
         epochs="train.epochs",
         steps="train.max_steps",
-        steps_only_cap=True,
         tokens="train.max_tokens",
+        held_out="data.init_args.val_split_fraction data.val_split_fraction",
     ),
-    "megatron": _Keys(steps="train_iters", samples="train_samples"),
-    "torchtitan": _Keys(steps="training.steps"),
-    "nanotron": _Keys(steps="tokens.train_steps"),
+    # It settles its micro-batches by the limits, and may fill them with more of the short samples.
+    "verl": _Keys(
+        usual=Amount(epochs=30, steps_only_cap=True, steps_are_rounds=True, pads_to_limit=True),
+        data="data.train_files",
+        epochs="trainer.total_epochs",
+        steps="trainer.total_training_steps",
+        most_rows="data.train_max_samples",
+    ),
+    "megatron": _Keys(usual=_IN_BLOCKS, steps="train_iters", samples="train_samples"),
+    "megatron-bridge": _Keys(
+        usual=_IN_BLOCKS,
+        steps="train_iters train.train_iters",
+        samples="train_samples train.train_samples",
+    ),
+    "torchtitan": _TORCHTITAN,
+    "torchtitan-json": _TORCHTITAN,
+    "nanotron": _Keys(usual=_IN_BLOCKS, steps="tokens.train_steps"),
 }
+_SYSTEM = ("system", "default_system", "default_system_message", "dataset.new_system_prompt")
 
 
 def amount_of(config: ConfigKeys) -> Amount:
     """A value that is no number is left for the framework to refuse."""
-    keys, values = _BY_FORMAT.get(config.sources[0].format, _Keys()), config.values
+    home, values = config.sources[0], config.values
+    keys = _BY_FORMAT.get(home.format, _Keys())
 
     def first(names: str) -> Any:
         return next((values[name] for name in names.split() if name in values), None)
 
-    def number(names: str) -> float | None:
-        with suppress(ValueError):
-            return found if 0 < (found := as_float(first(names))) < 1e18 else None
-        return None
-
     def on(names: str) -> bool:
         return any(is_on(values.get(name)) for name in names.split())
 
-    named, home = first(keys.data), config.sources[0]
+    usual, named = keys.usual, first(keys.data)
     if home.format == "llama-factory" and named:
-        named = _in_dataset_info(str(named), str(values.get("dataset_dir", "data")), home)
-    names = list(_names(named))
-    return Amount(
-        files={name: files_of(name, home) for name in names},
-        columns=frozenset(_words([named, first("dataset_text_field dataset.column")])),
-        epochs=number(keys.epochs) or keys.usual_epochs,
-        steps=number(keys.steps),
-        steps_only_cap=keys.steps_only_cap,
-        samples=number(keys.samples),
-        tokens=number(keys.tokens),
-        packs=on(keys.packs),
-        pads_to_limit=on(keys.pads),
+        named = in_dataset_info(named, str(values.get("dataset_dir", "data")), home)
+    elif home.format in ("python", "unsloth") and home.path:
+        from perfmodel.readers.data.in_scripts import data_in
+
+        named, usual = data_in(home.path, usual)
+    elif split := values.get("dataset.split") or values.get("dataset_train_split"):
+        named = {"path": named, "split": split} if isinstance(named, str) else named
+    entries = named if isinstance(named, list) else []
+    systems = [*map(values.get, _SYSTEM), *(_under(entries, "system_prompt"))]
+    amount = replace(
+        usual,
+        parts=tuple(parts_of(named, home, positive(first(keys.most_rows)) or math.inf)),
+        columns=frozenset(_words([entries, first("dataset_text_field dataset.column")])),
+        system_bytes=max(len(str(text or "").encode(errors="replace")) for text in systems),
+        held_out=positive(first(keys.held_out)) or 0.0,
+        epochs=positive(first(keys.epochs)) or usual.epochs,
+        steps=positive(first(keys.steps)),
+        steps_an_epoch=positive(values.get("max_steps_per_epoch")) or math.inf,
+        remainder="batch dropped" if on("dataloader_drop_last") else usual.remainder,
+        samples=positive(first(keys.samples)),
+        tokens=positive(first(keys.tokens)),
+        packs=usual.packs or on(keys.packs) or any(map(is_on, _under(entries, "packed"))),
         pads=not on(keys.needs_no_padding),
-        held_out=number(keys.held_out) or 0.0,
-        most_rows=number(keys.most_rows),
+        pads_to_limit=usual.pads_to_limit or on(keys.pads_to_limit),
+        multiple=math.ceil(positive(values.get("pad_to_multiple_of")) or usual.multiple),
     )
+    return _with_long_rows(amount, values, entries)
 
 
-def files_of(name: str, home: Source | None) -> list[Path]:
-    """A file, a pattern, or a folder's training split. Empty if the data is not here."""
-    if path := find_named(name, home):
-        return [path]
-    for root in dict.fromkeys([Path(), (home and home.folder) or Path()]):
-        place = root / os.path.expanduser(name)  # noqa: PTH111 (Path's raises on an unknown user)
-        pattern = f"{glob.escape(str(place))}/**/*" if os.path.isdir(place) else str(place)  # noqa: PTH112
-        with suppress(ValueError, OSError):
-            found = [Path(each) for each in sorted(glob.glob(pattern, recursive=True))]  # noqa: PTH207
-            if files := [each.absolute() for each in found if _is_training_data(each, place)]:
-                return files
-    return []
+def _with_long_rows(amount: Amount, values: Mapping[str, Any], entries: list[Any]) -> Amount:
+    """What becomes of a sample that is over the limit."""
+    is_pretraining = values.get("stage") == "pt" and is_on(values.get("packing", True))
+    is_wrapped = amount.packs and values.get("packing_strategy") == "wrapped"
+    if is_pretraining or is_wrapped or "block_size" in values or "train.max_tokens" in values:
+        return replace(amount, packs=True, long_rows="split")
+    strategy = values.get("excess_length_strategy") or values.get("truncation_strategy")
+    if strategy == "split" or "completion" in _under(entries, "type"):
+        return replace(amount, long_rows="split")
+    if strategy in ("truncate", "left", "right"):
+        return replace(amount, long_rows="cut")
+    filters = is_on(values.get("data.filter_overlong_prompts"))
+    return replace(amount, long_rows="dropped") if filters else amount
 
 
-def _is_training_data(path: Path, folder: Path) -> bool:
-    parts = path.relative_to(folder).parts if path.is_relative_to(folder) else path.parts[-1:]
-    is_other = any(part.lower().startswith((*_NOT_ROWS, *_NOT_TRAINED)) for part in parts)
-    return path.name.lower().removesuffix(".gz").endswith(SUFFIXES) and not is_other
-
-
-def _names(named: Any) -> Iterator[str]:
-    """From a name, a list of them, or entries such as axolotl's."""
-    if isinstance(named, Mapping):
-        keys = ("data_files", "train", "file_name", "path")
-        yield from _names(next((named[key] for key in keys if named.get(key)), "a data set"))
-    elif isinstance(named, list):
-        yield from (name for item in named for name in _names(item))
-    elif isinstance(named, str):
-        yield named
+def _under(entries: list[Any], key: str) -> Iterator[Any]:
+    """The values of a key, in some mappings and in those that they hold."""
+    for entry in entries:
+        if isinstance(entry, Mapping):
+            yield from [entry[key]] if key in entry else []
+            yield from _under(list(entry.values()), key)
 
 
 def _words(value: Any) -> Iterator[str]:
@@ -168,18 +181,3 @@ def _words(value: Any) -> Iterator[str]:
         yield from (word for item in items for word in _words(item))
     elif isinstance(value, str):
         yield value
-
-
-def _in_dataset_info(names: str, folder: str, home: Source) -> list[Any]:
-    """LLaMA-Factory's names stand for entries of a file in its data folder."""
-    path, entries = find_named(f"{folder}/dataset_info.json", home), {}
-    with suppress(InvalidJob, ValueError, TypeError):
-        entries = dict(json.loads(read_text(path))) if path else {}
-    found: list[Any] = []
-    for name in map(str.strip, names.split(",")):
-        entry = entries.get(name)
-        if path and isinstance(entry, dict) and "file_name" in entry:
-            found.append(entry | {"file_name": str(path.parent / str(entry["file_name"]))})
-        else:
-            found.append(name)
-    return found

@@ -4,8 +4,10 @@ import csv
 import gzip
 import io
 import itertools
-import sys
+import json
+import re
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO
 
@@ -18,6 +20,7 @@ Rows = Iterator[tuple[int, Any]]  # each after its line or place. A bad one is a
 _PARQUET_ROWS = 256
 _LONGEST_LINE = 1 << 26
 _PEEK = 1 << 20
+_LIST = re.compile(r'"(train|data|instances|rows)"\s*:\s*\[')
 
 
 class BadRow(ValueError):
@@ -25,31 +28,33 @@ class BadRow(ValueError):
 
 
 def rows_of(path: Path, raw: io.BufferedReader) -> Rows:
-    name = path.name.lower()
-    if name.endswith(".parquet"):
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if suffix == ".parquet":
         return _parquet(raw)
-    if name.endswith(".gz"):
+    if path.suffix.lower() == ".gz":
         raw = io.BufferedReader(gzip.GzipFile(fileobj=raw))  # type: ignore[arg-type,unused-ignore]
-    text = as_text(raw, newline="" if ".csv" in name or ".tsv" in name else None)
-    if ".txt" in name:
+    if suffix in (".csv", ".tsv"):
+        return _table(as_text(raw, newline=""), "\t,;" if suffix == ".tsv" else ",;\t")
+    text = as_text(raw)
+    if suffix == ".txt":
         return ((number, {"text": line}) for number, line in _lines(text))
-    if ".csv" in name or ".tsv" in name:
-        return _table(text)
-    start = text.read(_PEEK)
+    start = text.read(_PEEK).lstrip()
     text.seek(0)
-    is_lines = name.removesuffix(".gz").endswith((".jsonl", ".ndjson")) or _has_lines(start)
-    return _json_lines(text) if is_lines and start.lstrip()[:1] != "[" else _json(text, start)
+    is_lines = suffix in (".jsonl", ".ndjson") and not start.startswith("[")
+    return _json_lines(text) if is_lines or _has_lines(start) else _json(text, start)
 
 
 def _lines(text: TextIO) -> Iterator[tuple[int, str]]:
-    lines = enumerate(iter(lambda: text.readline(_LONGEST_LINE), ""), 1)
-    return ((number, line) for number, line in lines if not line.isspace())
+    lines = enumerate(iter(partial(text.readline, _LONGEST_LINE), ""), 1)
+    return (each for each in lines if not each[1].isspace())
 
 
 def _has_lines(start: str) -> bool:
     """Whether a `.json` file holds an object on each line, as `datasets` writes it."""
     first, _, rest = start.strip().partition("\n")
-    return first.rstrip().endswith("}") and rest.lstrip().startswith("{")
+    is_one_row = not rest and not _LIST.search(first) and '{"0":' not in first
+    is_object = first.startswith("{") and first.rstrip().endswith("}")
+    return is_object and (is_one_row or rest.lstrip().startswith("{"))
 
 
 def _json_lines(text: TextIO) -> Rows:
@@ -63,8 +68,6 @@ def _json_lines(text: TextIO) -> Rows:
 
 def _leniently(line: str) -> Any:
     """Python writes NaN and lone surrogates, and reads them back."""
-    import json
-
     try:
         return json.loads(line.lstrip("\ufeff"))
     except (ValueError, RecursionError):
@@ -83,22 +86,25 @@ def _json(text: TextIO, start: str) -> Rows:
     """A list of rows, alone or under a key such as `train` or `data`."""
     import ijson
 
-    keys = [key for key in ("train", "data", "instances", "rows") if f'"{key}"' in start[:100]]
-    prefix = "item" if start.lstrip()[:1] == "[" else f"{keys[0]}.item" if keys else ""
-    number = 0
+    prefix, number = "item", 0
+    if not start.startswith("["):
+        if not (key := _LIST.search(start)):
+            raise BadRow("it holds no list of rows. Save it as JSONL, with one row on each line")
+        prefix = f"{key[1]}.item"
     try:
-        for number, row in enumerate(ijson.items(_Utf8(text), prefix, use_float=True), 1):
+        for number, row in enumerate(ijson.items(_Utf8(text), prefix), 1):
             yield number, row
-    except ijson.JSONError:
+    except (ijson.JSONError, ValueError):
         raise BadRow(f"it is not valid JSON after row {number:,}") from None
 
 
-def _table(text: TextIO) -> Rows:
+def _table(text: TextIO, delimiters: str) -> Rows:
     header = text.readline()
     if header.lower().startswith("sep="):  # Excel's
         header = text.readline()
-    limit = csv.field_size_limit(sys.maxsize >> 32)
-    reader = csv.reader(itertools.chain([header], text), delimiter=max(",;\t", key=header.count))
+    limit = csv.field_size_limit(_LONGEST_LINE)
+    delimiter = max(delimiters, key=header.count)
+    reader = csv.reader(itertools.chain([header], text), delimiter=delimiter)
     try:
         names = [name.strip() for name in next(reader, [])]
         for cells in filter(any, reader):
@@ -117,7 +123,8 @@ def _parquet(raw: BinaryIO) -> Rows:
     import pyarrow.parquet as pq
 
     try:
-        batches = pq.ParquetFile(raw, buffer_size=_PEEK).iter_batches(_PARQUET_ROWS)
+        file = pq.ParquetFile(raw, buffer_size=_PEEK, pre_buffer=False)
+        batches = file.iter_batches(_PARQUET_ROWS, use_threads=False)
         yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
     except pa.ArrowException:
         raise BadRow("it is cut off or damaged") from None
