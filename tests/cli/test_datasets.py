@@ -206,7 +206,7 @@ def test_the_longest_row_in_tokens_is_found_among_longer_ones_in_bytes(
     texts = [" ".join(draw.choices(PROSE.split(), k=60)) for _ in range(30)] * 100
     texts.insert(place, odd)
     path = write([{"text": text} for text in texts])
-    found = counts.lengths_of(path, frozenset(), False, counts.tokenizer_of(SMALL, None), print)
+    found = counts.lengths_of([path], frozenset(), False, counts.tokenizer_of(SMALL, None), print)
     assert tokens(odd) <= found.longest <= 1.2 * tokens(odd)
     assert found.mean() == pytest.approx(62, rel=0.03)
 
@@ -320,7 +320,7 @@ def test_a_bad_row_is_named_and_the_others_are_counted(write, predict):
     path = write([chat(SHORT)] * 16)
     path.write_text(path.read_text() + '{"messages": [\n{}\n')
     answer = predict(TRL)
-    assert "row 17: it is not valid JSON; row 18: it holds no text" in said(answer)
+    assert "row 17: it is not valid JSON; rows.jsonl, row 18: it holds no text" in said(answer)
     assert answer["duration"]["steps"] == 3
 
 

@@ -1,7 +1,6 @@
 """A draft at the lengths of its data: memory for the longest batch, speed for the usual one."""
 
 import math
-import zlib
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,7 +9,6 @@ from msgspec.structs import replace
 
 from perfmodel.readers.data.counting import Progress
 from perfmodel.readers.data.counts import TOKENIZER, lengths_of, tokenizer_of
-from perfmodel.readers.data.rows import BadRow
 from perfmodel.readers.formats import JOB
 from perfmodel.readers.frameworks.trainer import UNPACKED
 from perfmodel.readers.merge import COMPLETION, MICRO, PROMPT, SEQ_LEN, whole_number
@@ -60,24 +58,19 @@ def _read(draft: Draft, is_grpo: bool, progress: Progress) -> tuple[Lengths, boo
     tokenizer = tokenizer_of(str(draft.fields.get("model.name", "")), beside)
     shares: list[tuple[Lengths, float]] = []
     for part in draft.amount.parts:
-        counts = []
-        for path in part.files:
-            try:
-                counts.append(lengths_of(path, draft.amount.columns, is_grpo, tokenizer, progress))
-            except (BadRow, InvalidJob, OSError, EOFError, zlib.error) as error:
-                why = str(error).removeprefix(f"{path}: ").rstrip(".")
-                draft.warnings.append(f"{path}: {why}. The data was not used.")
-                return None
-            if bad := counts[-1].bad:
-                named = "; ".join(counts[-1].bad_rows)
-                draft.warnings.append(
-                    f"{path}: {named}. The count leaves out {counted(bad, 'row')}."
-                )
-        if not (rows := sum(each.rows for each in counts)):
+        try:
+            lengths = lengths_of(part.files, draft.amount.columns, is_grpo, tokenizer, progress)
+        except (InvalidJob, OSError) as error:
+            draft.warnings.append(f"{str(error).rstrip('.')}. The data was not used.")
+            return None
+        if lengths.bad:
+            named = "; ".join(lengths.bad_rows)
+            draft.warnings.append(f"{named}. The count leaves out {counted(lengths.bad, 'row')}.")
+        if not (rows := lengths.rows):
             draft.warnings.append(f"{part.name} holds no sample. The data was not used.")
             return None
         taken = max(min(part.rows or round(rows * part.share), part.most_rows), 1)
-        shares += [(each, taken / rows) for each in counts]
+        shares.append((lengths, taken / rows))
     return _joined(shares, draft.amount.system_bytes), all(share >= 1 for _, share in shares)
 
 

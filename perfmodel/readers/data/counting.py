@@ -1,13 +1,14 @@
-"""A data file's lengths in tokens, from one pass in flat memory.
+"""A data set's lengths in tokens, from one pass in flat memory.
 
 Every row gets a quick estimate from its bytes, and a tokenised sample scales the estimates. The
 longest row is sought apart.
 """
 
-import os
 import string
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from perfmodel.readers.data.longest import Longest
 from perfmodel.readers.data.rows import BadRow, Rows, rows_of
 from perfmodel.readers.data.samples import Sample, sample_of
 from perfmodel.spec.amount import Lengths
+from perfmodel.spec.errors import InvalidJob
 from perfmodel.spec.files import opened
 
 Progress = Callable[[Path, float], None]  # the share that has been read
@@ -35,19 +37,28 @@ _BINS_A_DOUBLING, _BINS = 32, 1 << 11
 _BAD_NAMED = 3
 
 
-def count_file(
-    path: Path, columns: frozenset[str], prompt_only: bool, tokenizer: Any, progress: Progress
+def count_files(
+    paths: list[Path],
+    columns: frozenset[str],
+    prompt_only: bool,
+    tokenizer: Any,
+    progress: Progress,
 ) -> Lengths:
-    """Raises `BadRow` if the file cannot be read to its end."""
-    scan = _Scan(tokenizer)
-    with opened(path) as raw:
-        size = os.fstat(raw.fileno()).st_size + 1
-        for chunk in _chunks(rows_of(path, raw), columns, prompt_only, scan.leave_out):
-            scan.add(chunk)
-            if not raw.closed:
-                progress(path, raw.tell() / size)
+    """Raises InvalidJob if a file cannot be read to its end."""
+    scan, sizes = _Scan(tokenizer), [path.stat().st_size for path in paths]
+    done, whole = 0, sum(sizes) + 1
+    for path, size in zip(paths, sizes, strict=True):
+        leave_out = partial(scan.leave_out, path.name)
+        try:
+            with opened(path) as raw:
+                for chunk in _chunks(rows_of(path, raw), columns, prompt_only, leave_out):
+                    scan.add(chunk)
+                    progress(path, (done + (size if raw.closed else raw.tell())) / whole)
+        except (BadRow, EOFError, zlib.error) as error:
+            raise InvalidJob(f"{path}: {error}.") from None
+        done += size
     lengths = scan.lengths()
-    progress(path, 1.0)
+    progress(paths[-1], 1.0)
     return lengths
 
 
@@ -87,9 +98,9 @@ class _Scan:
         self._random, self._closes = np.random.default_rng(0), np.inf
         self._sample: list[tuple[float, float, bytes]] = []  # time, estimate and text
 
-    def leave_out(self, number: int, why: object) -> None:
+    def leave_out(self, name: str, number: int, why: object) -> None:
         self._bad += 1
-        self._bad_rows += [f"row {number:,}: {why}"] * (self._bad <= _BAD_NAMED)
+        self._bad_rows += [f"{name}, row {number:,}: {why}"] * (self._bad <= _BAD_NAMED)
 
     def add(self, chunk: list[Sample]) -> None:
         texts = [sample.text.encode("utf-8", "replace") for sample in chunk]

@@ -1,4 +1,4 @@
-"""Counts that are kept until the file changes, and the tokenizer that makes them."""
+"""Counts that are kept until a file changes, and the tokenizer that makes them."""
 
 import hashlib
 from contextlib import suppress
@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from perfmodel.readers.data.counting import Progress, count_file
+from perfmodel.readers.data.counting import Progress, count_files
 from perfmodel.readers.source import Source, find_named
 from perfmodel.spec.amount import Lengths
 from perfmodel.spec.home import home, make_folder, write_whole
@@ -20,7 +20,7 @@ TOKENIZER = "tokenizer.json"
 
 class _Count(Struct, frozen=True):
     version: int
-    stamps: list[tuple[int, int, int]]  # of the file and of the tokenizer
+    stamps: list[tuple[int, int, int]]  # of the files and of the tokenizer
     lengths: Lengths
 
 
@@ -35,23 +35,23 @@ def tokenizer_of(model: str, beside: Source | None) -> Path | None:
 
 
 def lengths_of(
-    path: Path,
+    paths: list[Path],
     columns: frozenset[str],
     prompt_only: bool,
     tokenizer: Path | None,
     progress: Progress,
 ) -> Lengths:
     """A count that cannot be kept, or that another version kept, is made again."""
-    statuses = [each.stat() for each in (path, tokenizer) if each]
+    statuses = [each.stat() for each in (*paths, tokenizer) if each]
     stamps = [(each.st_size, each.st_mtime_ns, each.st_ctime_ns) for each in statuses]
-    asked = repr([str(path), sorted(columns), prompt_only, str(tokenizer)])
+    asked = repr([*map(str, paths), sorted(columns), prompt_only, str(tokenizer)])
     kept = home() / "counts" / f"{hashlib.sha256(asked.encode()).hexdigest()[:24]}.json"
     with suppress(OSError, ValueError):
         count = msgspec.json.decode(kept.read_bytes(), type=_Count)
         if (count.version, count.stamps) == (VERSION, stamps):
             return count.lengths
     loaded = tokenizer and _loaded(tokenizer, stamps[-1])
-    lengths = count_file(path, columns, prompt_only, loaded, progress)
+    lengths = count_files(paths, columns, prompt_only, loaded, progress)
     with suppress(OSError):
         make_folder(kept.parent)
         write_whole(kept, msgspec.json.encode(_Count(VERSION, stamps, lengths)), shared=True)
