@@ -324,6 +324,13 @@ def test_a_bad_row_is_named_and_the_others_are_counted(write, predict):
     assert answer["duration"]["steps"] == 3
 
 
+def test_a_title_above_a_table_hides_no_column(folder, predict):
+    (folder / "a.csv").write_text(f"Export,,\nid,input,output\n1,{LONG},{SHORT}\n")
+    assert length(predict(TRL, "--dataset", "a.csv")) > len(LONG)
+    (folder / "a.csv").write_text(f"Export\nid,input,output\n1,{LONG},{SHORT}\n")
+    assert "The data was not used" in said(predict(TRL, "--dataset", "a.csv"))
+
+
 @pytest.mark.parametrize("name", ["a.json", "a.parquet", "a.jsonl.gz"])
 def test_a_file_that_is_cut_off_is_not_used(write, predict, name):
     path = write([chat(SHORT)] * 16, name)

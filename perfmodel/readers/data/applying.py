@@ -66,8 +66,9 @@ def _read(draft: Draft, is_grpo: bool, progress: Progress) -> tuple[Lengths, boo
         if lengths.bad:
             named = "; ".join(lengths.bad_rows)
             draft.warnings.append(f"{named}. The count leaves out {counted(lengths.bad, 'row')}.")
-        if not (rows := lengths.rows):
-            draft.warnings.append(f"{part.name} holds no sample. The data was not used.")
+        if (rows := lengths.rows) <= lengths.bad:
+            holds = "too few good rows" if rows else "no sample"
+            draft.warnings.append(f"{part.name} holds {holds}. The data was not used.")
             return None
         taken = max(min(part.rows or round(rows * part.share), part.most_rows), 1)
         shares.append((lengths, taken / rows))

@@ -107,7 +107,9 @@ def _table(text: TextIO, delimiters: str) -> Rows:
     reader = csv.reader(itertools.chain([header], text), delimiter=delimiter)
     try:
         names = [name.strip() for name in next(reader, [])]
-        for cells in filter(any, reader):
+        if len(set(names)) < len(names):  # as under a title: no column may hide another
+            names = [name or str(place) for place, name in enumerate(names)]
+        for cells in (cells for cells in reader if any(map(str.strip, cells))):
             if any(cells[len(names) :]):
                 yield reader.line_num, BadRow("it has more cells than the header")
             else:
