@@ -38,13 +38,23 @@ _MOST_STAGES = 32
 _MOST_CHUNKS = 8
 _BATCH_STEP = 1.3  # the least ratio between two micro-batches that are both worth trying
 
-
 AXES = (MICRO, RECOMPUTE, ZERO, *(f"parallel.{name}" for name in Mesh._fields))
 
 
 def has_own_format(draft: Draft) -> bool:
     """Whether the job came from a framework's own config."""
     return bool({*draft.formats} - {JOB, MODEL_CONFIG, *LAUNCHERS})
+
+
+def splits_context(job: Job) -> bool:
+    """Whether context parallelism can run for this job, and is worth a thought."""
+    model, training = job.model, job.training
+    if model.sliding_window and job.parallel.cp_mode == "ring":
+        return False  # a ring has no kernel for one
+    is_plain_decoder = model.family in _DECODERS and not model.mixer
+    return (
+        is_plain_decoder and training.attention != "eager" and training.seq_len >= _SHORTEST_SPLIT
+    )
 
 
 class Space:
@@ -87,6 +97,14 @@ class Space:
         if value == value_of(self.job, name):
             return True
         return name in self._fields and value in self._values.get(name, (value,))
+
+    def leaves_open(self, name: str) -> bool:
+        """Whether the job's value of this field is a guess, which stating it would settle."""
+        return any(name in question.alternatives[0] for question in self.draft.open_questions)
+
+    def waive(self, change: Mapping[str, Any]) -> None:
+        """From now on, let pass what is held against this change: the user has asked for it."""
+        self._waived |= {*refusals(self.draft, revise(self.job, change))}
 
     def whole(self, change: Mapping[str, Any]) -> Change:
         """The change as `revise` takes it."""
@@ -164,7 +182,8 @@ class Space:
         found: list[Change] = []
         for kind in RECOMPUTES:
             if kind == training.recompute:
-                found.append({})
+                is_guess = self.leaves_open(RECOMPUTE) and training.recompute_fraction == 1
+                found.append({RECOMPUTE: kind} if is_guess else {})
                 if training.recompute_fraction == 1:
                     continue
             if self.offers(RECOMPUTE, kind):
@@ -216,13 +235,9 @@ class Space:
 
     def _context_sizes(self) -> list[int]:
         model, training = self.job.model, self.job.training
-        able = model.family in _DECODERS and training.attention != "eager"
-        able &= training.seq_len >= _SHORTEST_SPLIT and not model.mixer
-        # A ring has no kernel for a sliding window.
-        able &= not (model.sliding_window and self.job.parallel.cp_mode == "ring")
         sizes = [
             size
-            for size in _divisors(self.gpus)[1:] * able
+            for size in _divisors(self.gpus)[1:] * splits_context(self.job)
             # A ring gives each rank two slices, to balance causal attention.
             if training.seq_len % (2 * size) == 0
             and training.seq_len // size >= _SHORTEST_SLICE
@@ -239,9 +254,10 @@ class Space:
         """None, the fewest and the most: the bubble and the traffic change steadily between."""
         if pp == 1 or self._layers % pp:
             return [1]
-        sizes = [size for size in _divisors(self._layers // pp) if size <= _MOST_CHUNKS]
-        sizes = self._offered("chunks", sizes)
-        return sorted({*sizes[:2], sizes[-1]})
+        even = _divisors(self._layers // pp)
+        offered = self._offered("chunks", [size for size in even if size <= _MOST_CHUNKS])
+        sizes = [size for size in offered if size in even]
+        return sorted({*sizes[:2], *sizes[-1:]})
 
 
 def _end_stages(layers: int, pp: int) -> tuple[int, int] | None:

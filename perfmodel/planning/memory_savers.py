@@ -20,7 +20,7 @@ from perfmodel.spec.job import Generation, Job
 from perfmodel.spec.layout import mesh_of
 from perfmodel.spec.model import IMAGE_FAMILIES
 
-OFFLOAD, METHOD = "training.offload", "training.method"
+OFFLOAD, METHOD, ATTENTION = "training.offload", "training.method", "training.attention"
 FRACTION = "generation.memory_fraction"
 # Tiers: the same training; other rounding; another thing trained.
 _ROUNDING, _ADAPTERS, _QUANTISED, _SHORTER = 1, 2, 3, 4
@@ -54,15 +54,33 @@ def memory_savers_of(space: Space) -> list[MemorySaver]:
     return found
 
 
-def savings_of(space: Space) -> list[Change]:
-    """The ways out that cost only time and are no part of a layout: each with those before it."""
-    found: list[Change] = []
+def savings_of(space: Space, layouts: Sequence[Change]) -> list[Change]:
+    """The ways out that cost only time and are no part of a layout: each with those before it.
+
+    One that the framework runs with none of `layouts` is passed over.
+    """
+    found: list[Change] = [{}]
     for saver in memory_savers_of(space):
-        settings = [each for each in saver.settings if next(iter(each)) not in AXES]
-        for setting in settings[-2:] if OFFLOAD in saver.settings[0] else settings[-1:]:
-            if not saver.tier and FRACTION not in setting:
-                found.append(joined(found[-1] if found else {}, setting))
-    return found
+        name = next(iter(saver.settings[0]))
+        if saver.tier or name in (*AXES, FRACTION):
+            continue
+        changes = [
+            change
+            for change in (joined(found[-1], setting) for setting in saver.settings)
+            if {*change.get(OFFLOAD, ())} >= {*space.job.training.offload} or name != OFFLOAD
+            if any(space.variant(layout | change) for layout in layouts)
+        ]
+        found += changes if name in (OFFLOAD, ATTENTION) else changes[-1:]
+    return found[1:]
+
+
+def vllm_shares(job: Job) -> list[Change]:
+    """The nearest to its own first: too small a share is as fatal as too large a one."""
+    generation = job.generation
+    if not (generation and generation.engine == "vllm" and generation.colocated):
+        return []
+    own = generation.memory_fraction
+    return [{FRACTION: share} for share in sorted({*_SHARES} - {own}, key=lambda s: abs(s - own))]
 
 
 def joined(change: Change, setting: Change) -> Change:
@@ -95,7 +113,8 @@ def _harmless(space: Space) -> Iterator[MemorySaver]:
         sizes = sorted({1, min(training.micro_batch, (training.eval_batch or 1) // 2)})
         yield MemorySaver([{"training.eval_batch": size} for size in reversed(sizes)], trouble=0.0)
     if training.attention == "eager" and not job.model.attention_softcap:
-        yield MemorySaver([{"training.attention": "sdpa"}, {"training.attention": "flash"}])
+        kernels = ("sdpa", "flash") if gpu_of(job.hardware).bf16 else ("sdpa",)  # from Ampere on
+        yield MemorySaver([{ATTENTION: kernel} for kernel in kernels])
     smaller = [size for size in space.micro_batches(mesh) if size < training.micro_batch]
     yield MemorySaver([{MICRO: size} for size in reversed(smaller)], trouble=0.0)
     yield MemorySaver(
@@ -120,11 +139,7 @@ def _of_generation(job: Job, generation: Generation) -> Iterator[MemorySaver]:
         return
     if not generation.sleep:
         yield MemorySaver([{"generation.sleep": True}])
-    # Too small a share is as fatal as too large a one.
-    shares = sorted(
-        {*_SHARES} - {generation.memory_fraction}, key=lambda s: abs(s - generation.memory_fraction)
-    )
-    yield MemorySaver([{FRACTION: share} for share in shares], trouble=0.0)
+    yield MemorySaver(vllm_shares(job), trouble=0.0)
     splits = [tp for tp in (2, 4, 8) if tp > generation.tp]
     yield MemorySaver([{"generation.tp": tp} for tp in splits], trouble=0.05)
     if not {"params", "optimizer"} <= {*generation.offload}:
@@ -191,7 +206,7 @@ def _harmful(space: Space) -> Iterator[MemorySaver]:
         loss = "the frozen weights have 4 bits in place of 8"
         yield MemorySaver([{"training.quantization": "nf4"}], 0, _QUANTISED, loss)
     if text:
-        guessed = any(SEQ_LEN in each.alternatives[0] for each in space.draft.open_questions)
+        guessed = space.leaves_open(SEQ_LEN)
         lengths = [training.seq_len >> halvings for halvings in range(not guessed, 6)]
         settings = [{SEQ_LEN: length} for length in lengths if length >= _SHORTEST]
         yield MemorySaver(settings, 0, _SHORTER, "longer samples are cut")

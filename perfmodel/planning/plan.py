@@ -5,19 +5,23 @@ from collections.abc import Mapping
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from perfmodel.layouts.space import AXES, Change, Space
+from perfmodel.layouts.space import AXES, Space
 from perfmodel.planning import plan_request
-from perfmodel.planning.layout_search import preference, search_layouts, without_needless_splits
-from perfmodel.planning.memory_savers import savings_of
+from perfmodel.planning.layout_search import search_layouts
 from perfmodel.planning.plan_request import Request
-from perfmodel.planning.suggest import host_suffices, suggestions
-from perfmodel.planning.targets import Reader, Target, target, targets
+from perfmodel.planning.ranking import ranked, speed
+from perfmodel.planning.rescue import fits, rescued
+from perfmodel.planning.suggest import suggestions
+from perfmodel.planning.targets import Reader, Target, able_targets, target, targets
 from perfmodel.planning.variants import Variant, VariantPredictor
 from perfmodel.predictor.duration import with_duration
 from perfmodel.predictor.predictor import Predictor
 from perfmodel.predictor.questions import answer_with
+from perfmodel.readers.merge import GLOBAL, GPUS
+from perfmodel.readers.write_back import launch_note
 from perfmodel.spec.answer import Answer, Suggestion
 from perfmodel.spec.errors import InvalidJob
+from perfmodel.spec.layout import mesh_of
 from perfmodel.spec.plan import Candidate, Choice, Plan
 from perfmodel.spec.words import speed_of
 
@@ -51,13 +55,14 @@ class Planner:
             )
         self._predictor, self._read, self._names = predictor, read, names
         self._tokens = plan_request.token_count(request.tokens)
-        self._fixed = plan_request.fixed_fields(request.fix)
         places, self._global_batch = targets(read, names, counts)
+        self._fixed = plan_request.fixed_fields(request.fix, places[0].draft.origins)
+        self._notices: list[str] = []
+        if is_all := plan_request.is_all(request.gpu):
+            places, self._notices = able_targets(places)
         kinds = list(dict.fromkeys(place.resolved.job.hardware.gpu for place in places))
-        self._prices: Mapping[str, float] = plan_request.prices(
-            request.price, kinds, may_lack=plan_request.is_all(request.gpu)
-        )
-        self.searches = [self._search(place) for place in places]
+        self._prices: Mapping[str, float] = plan_request.prices(request.price, kinds, is_all)
+        self.searches = [self._search(place, self._global_batch) for place in places]
 
     def plan(self, top: int | None, tight: bool = False) -> Plan:
         """`top` layouts for each choice of hardware, or all. With `tight`, risky ones too."""
@@ -68,13 +73,12 @@ class Planner:
             for variant in sorted(search.having(*verdicts), key=_slowness)[:top]
         ]
         choices = [self._choice(search) for search in self.searches]
-        best = [choice.best for choice in choices if choice.best]
-        best.sort(key=lambda each: -each.throughput.samples_per_s.value)
+        best = sorted((choice.best for choice in choices if choice.best), key=speed, reverse=True)
         largest = max(self.searches, key=_total_memory)
         return Plan(
             global_batch=self._global_batch,
             tokens=self._tokens,
-            candidates=sorted(candidates, key=lambda each: -each.throughput.samples_per_s.value),
+            candidates=sorted(candidates, key=speed, reverse=True),
             hardware=choices,
             fewest_gpus=min(best, key=lambda each: each.job.hardware.gpus, default=None),
             cheapest=min(filter(self._price, best), key=self._price, default=None),
@@ -83,32 +87,27 @@ class Planner:
             warnings=self._warnings(),
         )
 
-    def _search(self, place: Target, global_batch: int | None = None) -> Search:
-        batch = global_batch or self._global_batch
+    def _search(self, place: Target, batch: int) -> Search:
         gpu = place.resolved.job.hardware.gpu
         amount = replace(place.draft.amount, price=self._prices.get(gpu))
         draft = replace(place.draft, amount=replace(amount, tokens=self._tokens or amount.tokens))
-        space = Space(draft, place.resolved.job, place.gpus, batch, self._fixed)
+        # These two are the plan's own, whatever the file gives on this count of GPUs.
+        space = Space(draft, place.resolved.job, place.gpus, batch, self._fixed - {GLOBAL, GPUS})
         variant_predictor = VariantPredictor(self._predictor, space, place.resolved)
         return Search(variant_predictor, self._variants(variant_predictor))
 
     def _variants(self, variant_predictor: VariantPredictor) -> list[Variant]:
         """No card is ruled out before the ways out that cost only time have been tried on it."""
-        space, found = variant_predictor.space, search_layouts(variant_predictor)
-        if not any(map(fits, found)) and (savings := savings_of(space)):
-            rescues = (search_layouts(variant_predictor, saving=each) for each in savings)
-            if rescue := next((each for each in rescues if any(map(fits, each))), None):
-                usable = [each for each in rescue if host_suffices(each.answer)]
-                found += [_eased(variant_predictor, each, savings[-1]) for each in usable]
-                found = list({each.answer.job: each for each in found}.values())
-                found.sort(key=lambda variant: preference(variant.answer))
-        return without_needless_splits(found, space.job)
+        found = search_layouts(variant_predictor)
+        found += filter(None, variant_predictor.variants([{}]))  # the search may pass it by
+        if not any(map(fits, found)):
+            found += rescued(variant_predictor, found)
+        return _in_order(found, variant_predictor.space)
 
     def _price(self, answer: Answer) -> float:
         """Of a sample. 0 for a GPU that has none."""
         hardware = answer.job.hardware
-        rate = answer.throughput.samples_per_s.value
-        return self._prices.get(hardware.gpu, 0.0) * hardware.gpus / rate
+        return self._prices.get(hardware.gpu, 0.0) * hardware.gpus / speed(answer)
 
     def _choice(self, search: Search) -> Choice:
         space, fitting, tight = (
@@ -140,12 +139,14 @@ class Planner:
 
     def _candidate(self, search: Search, variant: Variant) -> Candidate:
         answer, change, keys = search.variant_predictor.as_change(variant, _SEARCHED)
+        space = search.variant_predictor.space
         hardware, price = answer.job.hardware, self._prices.get(answer.job.hardware.gpu)
         seconds = (self._tokens or PRICED_TOKENS) / speed_of(answer).value
         return Candidate(
             **asdict(answer),
             change=change,
             own_keys=keys,
+            note=launch_note(space.draft, space.job, answer.job) if change else None,
             days=seconds / _DAY_S if self._tokens else None,
             cost=seconds / _HOUR_S * hardware.gpus * price if price else None,
         )
@@ -173,31 +174,29 @@ class Planner:
         return None
 
     def _warnings(self) -> list[str]:
-        found = []
+        found = [*self._notices]
         for search in self.searches:
             found += [text for variant in search.variants[:1] for text in variant.answer.warnings]
             if not search.variants:
                 space = search.variant_predictor.space
+                whole = -(-space.global_batch // space.gpus) * space.gpus
+                fix = f"Give another, with --set {GLOBAL}={whole}"
+                if space.fixed:
+                    fix = (
+                        f"--fix keeps {', '.join(sorted(space.fixed))}: set other values, or fewer"
+                    )
                 found.append(
                     f"No layout that {space.job.framework} runs spreads a global batch of "
-                    f"{space.global_batch:,} over {space.gpus:,} GPUs. Give another, with --set "
-                    f"training.global_batch={-(-space.global_batch // space.gpus) * space.gpus}."
+                    f"{space.global_batch:,} over {space.gpus:,} GPUs. {fix}."
                 )
         return list(dict.fromkeys(found))
 
 
-def fits(variant: Variant) -> bool:
-    return variant.answer.verdict == "fits" and host_suffices(variant.answer)
-
-
-def _eased(variant_predictor: VariantPredictor, variant: Variant, saving: Change) -> Variant:
-    """Without those of the savings that it can do without."""
-    for name in saving if fits(variant) else ():
-        if name in variant.change and name not in AXES:
-            rest = {key: value for key, value in variant.change.items() if key != name}
-            (other,) = variant_predictor.variants([rest])
-            variant = other if other and fits(other) else variant
-    return variant
+def _in_order(variants: list[Variant], space: Space) -> list[Variant]:
+    """Each job once, by the change that first gave it."""
+    by_job = {variant.answer.job: variant for variant in reversed(variants)}
+    answers = ranked([variant.answer for variant in by_job.values()], mesh_of(space.job))
+    return [by_job[answer.job] for answer in answers]
 
 
 def _ways_out(search: Search) -> list[Suggestion]:
@@ -208,7 +207,7 @@ def _ways_out(search: Search) -> list[Suggestion]:
 
 
 def _slowness(variant: Variant) -> float:
-    return 1 / variant.answer.throughput.samples_per_s.value
+    return 1 / speed(variant.answer)
 
 
 def _leanest(search: Search) -> Variant | None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from perfmodel.spec.draft import Origin
 from perfmodel.spec.errors import InvalidJob, either, nearest, shown
 from perfmodel.spec.fields import BARE_NAMES, FIELDS, coerce
 from perfmodel.spec.gpus import find_gpu
@@ -47,13 +48,21 @@ def gpu_names(given: object) -> list[str]:
     return list(dict.fromkeys(coerce("hardware.gpu", name) for name in names))
 
 
-def fixed_fields(given: object) -> frozenset[str]:
-    names = [BARE_NAMES.get(str(name), str(name)) for name in _items(given, "--fix")]
-    if unknown := [name for name in names if name not in FIELDS]:
-        close = nearest(unknown[0].rpartition(".")[2], BARE_NAMES)
-        hint = f"Did you mean {either(close)}?" if close else "Name one, like parallel.cp."
-        raise InvalidJob(f"--fix is {shown(unknown[0])}, which is no field of a job. {hint}")
-    return frozenset(names)
+def fixed_fields(given: object, origins: Mapping[str, Origin]) -> frozenset[str]:
+    """Each is named in full, by its last name, or by its key in the user's file."""
+    found: set[str] = set()
+    for name in map(str, _items(given, "--fix")):
+        if (field := BARE_NAMES.get(name, name)) in FIELDS:
+            found.add(field)
+        elif own := {field for field, origin in origins.items() if origin.key == name}:
+            found |= own & FIELDS.keys()
+        else:
+            close = nearest(name.rpartition(".")[2], BARE_NAMES)
+            hint = f"Did you mean {either(close)}?" if close else "Name one, like parallel.cp."
+            if "=" in name:
+                hint = "Give the value with --set, and the name alone with --fix."
+            raise InvalidJob(f"--fix is {shown(name)}, which is no field of a job. {hint}")
+    return frozenset(found)
 
 
 def gpu_counts(given: object) -> list[int]:

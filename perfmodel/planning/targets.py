@@ -7,6 +7,8 @@ from msgspec import Struct
 from perfmodel.readers.merge import DP, GLOBAL, GPUS, whole_number
 from perfmodel.spec.draft import Draft, Resolved
 from perfmodel.spec.errors import InvalidJob
+from perfmodel.spec.gpus import gpu_of
+from perfmodel.spec.job import Job
 from perfmodel.spec.layout import Mesh
 from perfmodel.spec.resolve import resolve_draft
 
@@ -59,6 +61,27 @@ def targets(read: Reader, names: Sequence[str], counts: Sequence[int]) -> tuple[
         if written.fields.keys() & {GPUS, DP}:
             reference = target(read, reference.resolved.job.hardware.gpu, None)
     return found, reference.resolved.job.training.global_batch
+
+
+def able_targets(places: Sequence[Target]) -> tuple[list[Target], list[str]]:
+    """Those whose card can run the job at all, and a notice of the others."""
+    able: list[Target] = []
+    unable: dict[str, dict[str, None]] = {}
+    for place in places:
+        if lack := _lack(job := place.resolved.job):
+            unable.setdefault(lack, {})[job.hardware.gpu] = None
+        else:
+            able.append(place)
+    return able, [f"Left out for lack of {lack}: {', '.join(of)}." for lack, of in unable.items()]
+
+
+def _lack(job: Job) -> str | None:
+    gpu, training = gpu_of(job.hardware), job.training
+    dtype = training.precision.partition("-")[0]
+    if not {"bf16": gpu.bf16, "fp8": gpu.fp8_tflops, "fp4": gpu.fp4_tflops}.get(dtype, True):
+        return dtype
+    # FlashAttention-2 needs Ampere or later, as bf16 does.
+    return "flash attention" if training.attention == "flash" and not gpu.bf16 else None
 
 
 def _one_replica(draft: Draft) -> int:

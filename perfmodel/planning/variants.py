@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from perfmodel.layouts.space import MICRO, SEQ_LEN, Change, Space, has_own_format
+from perfmodel.layouts.space import MICRO, RECOMPUTE, SEQ_LEN, Change, Space, has_own_format
 from perfmodel.predictor.duration import with_duration
 from perfmodel.predictor.predictor import Predictor
 from perfmodel.predictor.questions import answers_with
@@ -69,13 +69,21 @@ class VariantPredictor:
         if MICRO in asked:  # last, and so next to the accumulation that follows from it
             asked[MICRO] = asked.pop(MICRO)
         if "training.recompute_fraction" in differs:
-            asked["training.recompute"] = after.training.recompute
+            asked[RECOMPUTE] = after.training.recompute
         keys = keys_to_write(space.draft, space.job, asked)
         if SEQ_LEN in variant.change and SEQ_LEN not in differs:  # a guess, to be made the limit
             differs[SEQ_LEN] = length = after.training.seq_len
             keys |= keys_to_write(
                 space.draft, revise(after, {SEQ_LEN: 2 * length}), {SEQ_LEN: length}
             )
+        if (
+            RECOMPUTE in variant.change
+            and RECOMPUTE not in differs
+            and space.leaves_open(RECOMPUTE)
+        ):
+            differs[RECOMPUTE] = kind = after.training.recompute  # a default, to be written out
+            other = "full" if kind == "none" else "none"
+            keys |= keys_to_write(space.draft, revise(after, {RECOMPUTE: other}), {RECOMPUTE: kind})
         keys.pop("hardware.gpus", None)  # the keys are for the variant's own hardware
         if has_own_format(space.draft):
             # A field that the format has no key for follows from the keys that it has.

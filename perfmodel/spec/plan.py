@@ -13,6 +13,7 @@ class Candidate(Answer, frozen=True, kw_only=True):
 
     change: dict[str, Any]  # by dotted job field
     own_keys: dict[str, Any]  # the same change in the key names of the user's own file
+    note: str | None = None  # what its launch needs that no key can say
     days: float | None = None  # for the tokens that were asked for
     cost: float | None = None  # of those tokens, or of a billion
 
@@ -27,7 +28,7 @@ class Choice(Struct, frozen=True, kw_only=True):
     current: Answer | None  # the job as written, if it can run here at the plan's global batch
     best: Candidate | None  # the fastest that fits
     tight: Candidate | None  # a faster one that may not fit; if none fits, the least risky
-    closest: Answer | None  # if none fits: the one that needs the least memory
+    closest: Answer | None  # if none fits: the one that needs the least memory, savings and all
 
 
 class Plan(Struct, frozen=True, kw_only=True):

@@ -27,14 +27,52 @@ def test_the_text_compares_hardware_and_ends_in_the_users_keys(cli, tmp_path):
     flags = ("--gpu", "T4,H100", "--gpus", "2,8", "--tokens", "1e9", "--price", "0.5,3")
     done = cli("plan", EXAMPLES / "configs" / "trl-sft.yaml", *flags, "--plot", tmp_path / "a.svg")
     lines = done.stdout.splitlines()
-    assert {"risk", "days", "cost", "ZeRO"} <= {*lines[2].split()}
+    assert {"risk", "hours", "cost", "ZeRO"} <= {*lines[2].split()}
     assert any(line.startswith("2 × T4") and "does not fit" in line for line in lines)
     assert "deepspeed: " in done.stdout.partition("Fastest")[2]
     assert "8 × H100" in (tmp_path / "a.svg").read_text(encoding="utf-8")
 
 
+def test_the_fastest_and_the_cheapest_are_marked_among_cards_that_may_lack_a_price(main):
+    flags = ("--gpu", "all", "--tokens", "1e11", "--price", "H100=1,B200=50")
+    lines = main("plan", EXAMPLES / "qlora-one-gpu.yaml", *flags).stdout.splitlines()
+    rows = {line.split()[2]: line.split() for line in lines if line.startswith("1 × ")}
+    assert {"days", "cost"} <= {*lines[2].split()}
+    assert "cheapest" in rows["H100"]
+    assert "-" in rows["H200"]
+    assert sum("fastest" in row for row in rows.values()) == 1
+
+
+@pytest.mark.parametrize(
+    ("gpu", "texts"),
+    [
+        ("B200", ["LARGEST", "as it stands", "chunked loss", "At most", "max_position_embeddings"]),
+        ("H100", ["LARGEST", "It fits at no seq_len", "At most"]),
+        ("T4", ["NOTHING FITS", "It fits at no seq_len", "No saving is enough"]),
+    ],
+)
+def test_max_shows_the_job_as_it_stands_and_then_the_savings(main, gpu, texts):
+    shown = main("plan", SMALL, "--gpu", gpu, "--gpus", 1, "--max", "seq_len").stdout
+    places = [shown.index(text) for text in texts]
+    assert places == sorted(places)
+
+
+@pytest.mark.parametrize(
+    ("flags", "text"),
+    [
+        ([], "frontier, with 90% intervals"),
+        (["--gpu", "H100,B200"], "hours for a billion tokens"),
+        (["--gpu", "H100,B200", "--price", "3,5"], "cheapest"),
+        (["--max", "micro_batch"], "as it stands"),
+    ],
+)
+def test_the_plot_suits_the_question(main, tmp_path, flags, text):
+    main("plan", SMALL, *flags, "--plot", tmp_path / "a.svg")
+    assert text in (tmp_path / "a.svg").read_text(encoding="utf-8")
+
+
 def test_when_nothing_fits_it_says_what_would_and_writes_nothing(cli, tmp_path):
-    done = cli("plan", SMALL, "--gpus", 1, "--write", tmp_path / "best.yaml")
+    done = cli("plan", SMALL, "--gpu", "T4", "--gpus", 1, "--write", tmp_path / "best.yaml")
     assert done.returncode == 0
     assert done.stdout.startswith("NOTHING FITS")
     assert "More GPUs" in done.stdout
