@@ -4,7 +4,8 @@
 
 A sweep is the runs of one source that differ only in layout. Its layouts are ranked as `plan`
 ranks them, by a bundle that never saw the source's lineage. The pick scores its measured
-throughput over the sweep's best, and nothing if it failed.
+throughput over the sweep's best, and nothing if it failed. A sweep has no layout of its own, so
+every kind of parallelism must pay for itself.
 """
 
 import sys
@@ -15,7 +16,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 from unseen import predictor_without, print_table, public_run_table
 
-from perfmodel.planning.layout_search import preference
+from perfmodel.planning.ranking import ranked
 from perfmodel.predictor.predictor import Predictor
 from perfmodel.spec.draft import Resolved
 from perfmodel.spec.job import Job, tokens_per_step
@@ -23,7 +24,7 @@ from perfmodel.spec.run import Run, speed_label
 
 FEWEST_LAYOUTS = 5
 NOISY = "nanotron-ultrascale"
-TARGET, NOISY_TARGET = 0.9, 0.8
+RUNS_TARGET, TARGET, NOISY_TARGET = 0.95, 0.9, 0.8
 
 Sweep = dict[Job, list[float]]  # each layout's tokens a second in each run of it; 0 if it failed
 
@@ -31,7 +32,7 @@ Sweep = dict[Job, list[float]]  # each layout's tokens a second in each run of i
 class Pick(NamedTuple):
     layouts: int
     share: float
-    failed: bool
+    ran: float  # the share of its repeats that did
     best_of_three: float
     by_chance: float
     at_best: float  # the share if a layout that ran in any of its repeats counts as having run
@@ -70,10 +71,10 @@ def pick(predictor: Predictor, sweep: Sweep) -> Pick:
         job: median(filter(None, rates)) / best * mean(map(bool, rates)) if any(rates) else 0.0
         for job, rates in sweep.items()
     }
-    answers = sorted(predictor.answers([Resolved(job) for job in sweep]), key=preference)
-    ranked = [shares[answer.job] for answer in answers]
-    at_best = ranked[0] and ranked[0] / mean(map(bool, sweep[answers[0].job]))
-    return Pick(len(sweep), ranked[0], not ranked[0], max(ranked[:3]), mean(ranked), at_best)
+    order = [answer.job for answer in ranked(predictor.answers([Resolved(job) for job in sweep]))]
+    first, ran = shares[order[0]], mean(map(bool, sweep[order[0]]))
+    of_three = max(shares[job] for job in order[:3])
+    return Pick(len(sweep), first, ran, of_three, mean(shares.values()), ran and first / ran)
 
 
 def line(name: str, picks: list[Pick]) -> list[object]:
@@ -81,8 +82,8 @@ def line(name: str, picks: list[Pick]) -> list[object]:
         name,
         len(picks),
         f"{median(each.layouts for each in picks):.0f}",
+        f"{mean(each.ran for each in picks):.1%}",
         f"{mean(each.share for each in picks):.1%}",
-        sum(each.failed for each in picks),
         f"{mean(each.best_of_three for each in picks):.1%}",
         f"{mean(each.by_chance for each in picks):.1%}",
     ]
@@ -95,7 +96,7 @@ def main() -> int:
         picks[source] = [pick(predictor, sweep) for sweep in sweeps]
     noisy = picks.pop(NOISY)
     others = [each for found in picks.values() for each in found]
-    heads = ("source", "sweeps", "layouts (median)", "first pick", "picks that failed")
+    heads = ("source", "sweeps", "layouts (median)", "first pick runs", "its share of the best")
     rows = [line(source, found) for source, found in picks.items()]
     rows += [line("**all these sweeps**", others), line(f"**{NOISY}**", noisy)]
     print_table((*heads, "best of the first three", "a random layout"), rows)
@@ -107,8 +108,11 @@ def main() -> int:
         "proportion. Counted as having run, they would make it "
         f"{mean(each.at_best for each in noisy):.1%}."
     )
-    reached = mean(each.share for each in others), mean(each.share for each in noisy)
-    return int(reached[0] < TARGET or reached[1] < NOISY_TARGET)
+    return int(
+        mean(each.ran for each in others) < RUNS_TARGET
+        or mean(each.share for each in others) < TARGET
+        or mean(each.share for each in noisy) < NOISY_TARGET
+    )
 
 
 if __name__ == "__main__":

@@ -105,6 +105,8 @@ def cold_starts() -> list[list[Any]]:
             "oom": lambda: process(*COMMAND, "predict", small),
             "own": lambda: process(*COMMAND, "predict", *own),
             "plan": lambda: process(*COMMAND, "plan", *wide),
+            "length": lambda: process(*COMMAND, "plan", *own, "--max", "seq_len"),
+            "batch": lambda: process(*COMMAND, "plan", *wide, "--max", "micro_batch"),
         }
     )
 
@@ -120,6 +122,8 @@ def cold_starts() -> list[list[Any]]:
         line("cold `predict`, an OOM and its ways out", "oom", *torch),
         line("cold `predict`, the same for an axolotl config", "own", *torch),
         line("`plan`, 70B on 512 GPUs", "plan", "fits", "its cold `predict`", 3),
+        line("`plan --max seq_len`, an axolotl config", "length", "own", "its cold `predict`", 3),
+        line("`plan --max micro_batch`, 70B on 512 GPUs", "batch", "fits", "its cold `predict`", 3),
     ]
 
 
