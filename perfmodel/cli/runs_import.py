@@ -50,9 +50,10 @@ def command(
     settings: options.Set = None,
     as_json: options.Json = False,
 ) -> None:
-    """Store runs. Those already stored are skipped, and one bad row stores nothing.
+    """Store runs from tables, logs or a tracker.
 
-    --gpu, --gpus, --nodes, --model and --set give what a table's or a tracker's rows leave out.
+    Those already stored are skipped, and one bad row stores nothing. --gpu, --gpus, --nodes,
+    --model and --set give what a table's or a tracker's rows leave out.
 
     Example: perfmodel runs import train.log --job config.yaml --gpu H100 --gpus 8
     """
