@@ -239,6 +239,10 @@ def read_with_data(
                 "JSONL, JSON, CSV or Parquet file, or a folder of them."
             )
         draft.amount = replace(draft.amount, parts=(Part(name, files),), is_rewritten=False)
+    return with_data(draft, progress)
+
+
+def with_data(draft: Draft, progress: "Progress" = lambda *_: None) -> Draft:
     if absent := [part.name for part in draft.amount.parts if not part.files]:
         text = f"{shown(absent[0], 100)} is not here. For its lengths and hours, give --dataset"
         draft.assumptions.append(text)

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from perfmodel.api import check_draft
+from perfmodel.api import check_draft, with_data
 from perfmodel.hooks.device import Seat, own_seat
 from perfmodel.hooks.guard import Unanswerable, harmless, reason, say, warn
 from perfmodel.hooks.live_job import live_draft
@@ -162,4 +162,6 @@ def _answer(request: Request, here: World, seats: list[Seat]) -> tuple[Answer, b
         from perfmodel.hooks.unknown_module import answer_module
 
         return answer_module(request.model, request.example, draft), sure
-    return check_draft(draft), sure
+    # A length that the script gives, or a batch of its own, says more than the data on disk.
+    is_told = SEQ_LEN in request.settings or request.example is not None
+    return check_draft(draft if is_told else with_data(draft)), sure

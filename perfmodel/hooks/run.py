@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 
-from perfmodel.api import answer_draft, check_draft, read_draft
+from perfmodel.api import answer_draft, check_draft, read_draft, read_with_data
 from perfmodel.hooks.check import NOT_CHECKED, WillNotFit, check_mode
 from perfmodel.hooks.guard import Unanswerable, harmless, say
 from perfmodel.hooks.keep import Keeper
@@ -40,7 +40,7 @@ def check_before(request: Request, may_stop: bool) -> bool:
     if mode == "off":
         return True
     with harmless(NOT_CHECKED, but=(WillNotFit,)), suppress(InvalidJob):
-        answer = check_draft(read_draft(request.files, request.settings))
+        answer = check_draft(read_with_data(request.files, request.settings))
         if may_stop and mode == "stop" and answer.verdict == "oom":
             raise WillNotFit(answer)
         say(report(answer))

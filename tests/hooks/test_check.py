@@ -184,3 +184,16 @@ def test_checking_a_file_imports_no_heavy_library():
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     assert "perfmodel: fits" in done.stderr
     assert not heavy & set(done.stdout.split())
+
+
+def test_a_limit_that_no_sample_of_the_config_s_data_reaches_stops_nothing(tmp_path, main):
+    config = tmp_path / "my.yaml"
+    config.write_text(
+        "base_model: Qwen/Qwen3-8B\nadapter: qlora\nload_in_4bit: true\nsequence_len: 16384\n"
+        "micro_batch_size: 2\ngradient_checkpointing: true\ndatasets: [{path: rows.jsonl}]\n"
+    )
+    with pytest.raises(perfmodel.WillNotFit):
+        perfmodel.check(config, gpu="RTX 4090")
+    (tmp_path / "rows.jsonl").write_text('{"text": "a short sample"}\n' * 20)
+    assert perfmodel.check(config, gpu="RTX 4090").verdict == "fits"
+    assert main("run", "--job", config, "--gpu", "RTX 4090", "--", "true").returncode == 0
