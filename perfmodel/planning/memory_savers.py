@@ -112,6 +112,8 @@ def _harmless(space: Space) -> Iterator[MemorySaver]:
     if (training.eval_batch or 1) > 1:
         sizes = sorted({1, min(training.micro_batch, (training.eval_batch or 1) // 2)})
         yield MemorySaver([{"training.eval_batch": size} for size in reversed(sizes)], trouble=0.0)
+    if not parallel.wraps_layers:
+        yield MemorySaver([{"parallel.wraps_layers": True}], trouble=0.0)
     if training.attention == "eager" and not job.model.attention_softcap:
         kernels = ("sdpa", "flash") if gpu_of(job.hardware).bf16 else ("sdpa",)  # from Ampere on
         yield MemorySaver([{ATTENTION: kernel} for kernel in kernels])

@@ -66,6 +66,7 @@ def test_grpo_keeps_its_prompts_and_lengthens_the_completions():
     assert {each.job.generation.prompt_len for each in candidates} == {512}
     assert candidates[0].verdict == "fits"
     assert most.job.generation.completion_len == most.job.training.seq_len - 512 > 4096
+    assert perfmodel.predict(GRPO | most.own_keys, gpu="H100").job.generation == most.job.generation
 
 
 def test_grpo_batches_hold_whole_groups_and_a_default_that_they_rest_on_is_written_out():

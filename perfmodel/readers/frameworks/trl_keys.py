@@ -102,6 +102,8 @@ def _is_chunked_by_trl(draft: Draft) -> bool:
 
 def _length_keys(job: Job, draft: Draft) -> Keys:
     """A prompt must leave room for its completion."""
+    if job.generation:
+        return {"max_completion_length": job.generation.completion_len}
     length = job.training.seq_len
     keys = {key_in_file(draft, SEQ_LEN, *LENGTHS): length}
     if (whole_number(draft.written, _PROMPT) or 0) >= length:
