@@ -13,7 +13,9 @@ from perfmodel.predictor.duration import with_duration
 from perfmodel.predictor.predictor import default_predictor
 from perfmodel.predictor.questions import answer_with, unless_guessed
 from perfmodel.readers.model_choice import is_path
+from perfmodel.readers.overrides import dotted
 from perfmodel.readers.read import load_all, read
+from perfmodel.readers.source import Source as Loaded
 from perfmodel.spec.amount import Amount, Part
 from perfmodel.spec.answer import Answer
 from perfmodel.spec.draft import Draft, Guess, Resolved
@@ -52,7 +54,7 @@ def predict(
     """Whether a job fits, and how fast it runs.
 
     A source is a job file, a framework's own config, a mapping or a Job; several are merged left
-    to right. The other arguments win over them, `overrides` by dotted job field. `dataset` is
+    to right. The other arguments win over them, `overrides` as with `--set`. `dataset` is
     read in place of the data that the config names, `tokens` is the amount of training, and `price`
     that of one GPU for an hour. Raises InvalidJob.
     """
@@ -108,7 +110,7 @@ def plan(
 
 
 def planner(
-    sources: Sequence[Source],
+    sources: Sequence[Source | Loaded],
     overrides: Mapping[str, object],
     request: "Request",
     dataset: str | os.PathLike[str] | None = None,
@@ -117,16 +119,26 @@ def planner(
     from perfmodel.planning.largest import LargestPlanner
     from perfmodel.planning.plan import Planner
 
-    fixed = flatten(overrides)
+    fixed = dotted(overrides)
     gpu, gpus = fixed.pop("hardware.gpu", request.gpu), fixed.pop("hardware.gpus", request.gpus)
 
     def read_on(hardware: Mapping[str, object]) -> Draft:
-        if str(request.largest).endswith("seq_len"):  # whatever lengths the data has
-            return read_draft(sources, {**fixed, **hardware})
-        return read_with_data(sources, {**fixed, **hardware}, dataset, progress)
+        return read_for_plan(sources, {**fixed, **hardware}, request, dataset, progress)
 
     kind = Planner if request.largest is None else LargestPlanner
     return kind(default_predictor(), read_on, replace(request, gpu=gpu, gpus=gpus))
+
+
+def read_for_plan(
+    sources: Sequence[Source | Loaded],
+    overrides: Mapping[str, object],
+    request: "Request",
+    dataset: str | os.PathLike[str] | None = None,
+    progress: "Progress" = lambda *_: None,
+) -> Draft:
+    if str(request.largest).endswith("seq_len"):  # whatever lengths the data has
+        return read_draft(sources, overrides)
+    return read_with_data(sources, overrides, dataset, progress)
 
 
 def diagnose(
@@ -223,7 +235,7 @@ def guesses_in(draft: Draft) -> list[Guess]:
 
 
 def read_with_data(
-    sources: Sequence[Source],
+    sources: Sequence[Source | Loaded],
     overrides: Mapping[str, object],
     dataset: str | os.PathLike[str] | None = None,
     progress: "Progress" = lambda *_: None,
@@ -268,7 +280,7 @@ def priced(draft: Draft, tokens: object, price: object) -> Draft:
 
 
 def read_draft(
-    sources: Sequence[Source], overrides: Mapping[str, object], site_gpu: bool = True
+    sources: Sequence[Source | Loaded], overrides: Mapping[str, object], site_gpu: bool = True
 ) -> Draft:
     """What the sources say, over the site's defaults. A Job is whole, and takes none of those.
 

@@ -25,13 +25,14 @@ from perfmodel.machine.gpus import card_fields, local_gpus
 from perfmodel.predictor.predictor import Predictor, default_bundle
 from perfmodel.readers.launch_commands import launch_command
 from perfmodel.readers.merge import ACCUM, GLOBAL
+from perfmodel.readers.overrides import as_fields
 from perfmodel.readers.own_files import OwnFiles
 from perfmodel.readers.read import load_all
 from perfmodel.runs.files import read_runs
 from perfmodel.spec import words
 from perfmodel.spec.draft import Draft
 from perfmodel.spec.errors import BadInput, shown
-from perfmodel.spec.fields import coerce, flatten
+from perfmodel.spec.fields import coerce
 from perfmodel.spec.gpus import find_gpu
 from perfmodel.spec.job import Job
 from perfmodel.spec.resolve import resolve_draft
@@ -66,7 +67,7 @@ class Request(Struct, frozen=True, kw_only=True):
 
     @property
     def names_a_job(self) -> bool:
-        return bool(self.files) or any(name.startswith("model") for name in self.changes)
+        return bool(self.files) or any(name.startswith("model") for name in as_fields(self.changes))
 
 
 class Setup(Struct, frozen=True):
@@ -112,7 +113,7 @@ def for_replay(request: Request, path: Path) -> tuple[replay.ReplayLauncher, Set
         if request.goal == "fastest":
             runs = replay.layouts_in(runs, job)
     elif request.changes:
-        runs = replay.matching(runs, request.changes)
+        runs = replay.matching(runs, as_fields(request.changes))
     if not runs:
         raise BadInput(
             f"{path}: no run there is of the job that you gave. Leave the job out, or choose runs "
@@ -223,7 +224,7 @@ def _own_job(request: Request) -> tuple[Draft, Job, list[str]]:
 
 
 def _common_hardware(request: Request, local: bool) -> tuple[dict[str, Any], list[str]]:
-    given = {name: coerce(name, value) for name, value in flatten(request.changes).items()}
+    given = {name: coerce(name, value) for name, value in as_fields(request.changes).items()}
     site = read_site()
     given |= {} if local else site.defaults(given)
     if "hardware.gpu" in given and not local:

@@ -1,5 +1,6 @@
 """The job that a command's files and flags describe."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +12,11 @@ from perfmodel.spec.errors import BadInput, InvalidJob, shown
 if TYPE_CHECKING:
     from perfmodel.spec.draft import Draft
 
+# `KEY=VALUE`, or a line of a suggestion: `KEY: VALUE`. A launcher's key follows `FILE: `.
+_SETTING = re.compile(
+    r"(?P<key>(?:[^=:]+\.(?i:json|ya?ml): )?[^\s=:]+)\s*(?:=|: )\s*(?P<value>\S.*)", re.DOTALL
+)
+
 
 def overrides(
     gpu: str | None,
@@ -19,17 +25,20 @@ def overrides(
     model: str | None,
     settings: Sequence[str] | None,
 ) -> dict[str, object]:
-    """The flags by dotted job field. Values stay text: the fields know how to read them."""
+    """The flags by field or key. Values stay text: the readers know how to read them."""
     from perfmodel.api import overrides_of
+    from perfmodel.readers.overrides import REMOVED
 
     changes = overrides_of(gpu, gpus, nodes, model)
     for setting in settings or ():
-        name, _, value = setting.partition("=")
-        if not name.strip() or not value.strip():
+        if removal := re.fullmatch(r"\s*remove +([^=]+?)\s*", setting):
+            changes[removal[1]] = REMOVED
+        elif found := _SETTING.fullmatch(setting.strip()):
+            changes[found["key"]] = found["value"]
+        else:
             raise BadInput(
                 f"--set {shown(setting)}: write FIELD=VALUE, like --set training.micro_batch=4."
             )
-        changes[name.strip()] = value.strip()
     return changes
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING
 
 from perfmodel.cli.job_arguments import need_a_job, overrides
@@ -27,6 +28,7 @@ def command(
     top: options.Top = 10,
     tight: options.Tight = False,
     write: options.Write = None,
+    write_config: options.WriteConfig = None,
     plot: options.Plot = None,
     verbose: options.Verbose = False,
     json: options.Json = False,
@@ -38,7 +40,7 @@ def command(
 
     Example: perfmodel plan config.yaml --gpu A100-80GB,H100 --gpus 4,8,16 --tokens 1e9 --price 2.5
     """
-    from perfmodel.api import planner
+    from perfmodel.api import planner, read_for_plan
     from perfmodel.cli import plan_files
     from perfmodel.cli.views import plan_view
     from perfmodel.cli.views.terminal import say, warn
@@ -49,6 +51,12 @@ def command(
     if any(file.lower().endswith((".jsonl", ".ndjson")) for file in files):
         raise BadInput("A .jsonl file holds many jobs, and plan takes one. Give a job file.")
     job_file = None if write is None else plan_files.job_path(write, files)
+    if write_config is not None:
+        from perfmodel.cli.plan_config import ConfigCopy
+
+        copy = ConfigCopy(write_config, files, changes)
+        if job_file and job_file.resolve() == copy.path.resolve():
+            raise BadInput("--write and --write-config name one file. Give each its own.")
     picture = None if plot is None else plan_files.picture_path(plot, files)
 
     request = Request(
@@ -60,8 +68,16 @@ def command(
         print_json(plan)
     else:
         plan_view.show(plan, verbose)
-    if job_file and plan.candidates:
-        plan_files.write_job(job_file, plan.candidates[0].job)
+    usable = ("fits", "tight") if tight else ("fits",)
+    winner = next((each for each in plan.candidates if each.verdict in usable), None)
+    if write_config is not None and winner:
+        paths, left = copy.write(winner, partial(read_for_plan, request=request, dataset=dataset))
+        say(f"Saved your file with the changes as {' and '.join(map(str, paths))}.", err=True)
+        warn([f"Your file has no key for {name}, so the copy lacks it." for name in left])
+    elif write_config is not None:
+        warn([f"No layout fits, so {copy.path} was not written."])
+    if job_file and winner:
+        plan_files.write_job(job_file, winner.job)
         say(f"Saved the first layout as {job_file}.", err=True)
     elif job_file:
         warn([f"No layout fits, so {job_file} was not written."])

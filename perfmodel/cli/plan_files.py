@@ -16,13 +16,13 @@ _PICTURE_SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def job_path(name: str, inputs: Sequence[str]) -> Path:
-    return _checked("--write", name, _JOB_SUFFIXES, inputs)
+    return checked("--write", name, _JOB_SUFFIXES, inputs)
 
 
 def picture_path(name: str, inputs: Sequence[str]) -> Path:
     if importlib.util.find_spec("matplotlib") is None:
         raise BadInput("--plot needs matplotlib. Run: pip install 'perfmodel[plot]'")
-    return _checked("--plot", name, _PICTURE_SUFFIXES, inputs)
+    return checked("--plot", name, _PICTURE_SUFFIXES, inputs)
 
 
 def write_job(path: Path, job: Job) -> None:
@@ -30,7 +30,9 @@ def write_job(path: Path, job: Job) -> None:
     if suffix == ".json":
         text = json.dumps(plain, indent=2) + "\n"
     elif suffix == ".toml":
-        text = _toml(plain)
+        import tomlkit
+
+        text = tomlkit.dumps(_without_nulls(plain))
     else:
         import yaml
 
@@ -45,10 +47,10 @@ def write_bytes(flag: str, path: Path, content: bytes) -> None:
         raise BadInput(f"{flag} {path}: it cannot be written ({error.strerror}).") from None
 
 
-def _checked(flag: str, name: str, suffixes: Sequence[str], inputs: Sequence[str]) -> Path:
+def checked(flag: str, name: str, suffixes: Sequence[str], inputs: Sequence[str]) -> Path:
     path = Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises for an unknown user)
     if path.suffix.lower() not in suffixes:
-        raise BadInput(f"{flag} {name}: end the name in {either(suffixes)}.")
+        raise BadInput(f"{flag} {name}: end the name in {either(suffixes) or 'no suffix'}.")
     try:
         if not path.parent.is_dir():
             raise BadInput(f"{flag} {name}: there is no folder {path.parent}. Make it first.")
@@ -61,18 +63,8 @@ def _checked(flag: str, name: str, suffixes: Sequence[str], inputs: Sequence[str
     return path
 
 
-def _toml(job: dict[str, Any]) -> str:
-    """A job is two levels of values whose JSON is TOML too."""
-
-    def lines(table: dict[str, Any]) -> list[str]:
-        return [
-            f"{key} = {json.dumps(value, ensure_ascii=False)}"
-            for key, value in table.items()
-            if value is not None and not isinstance(value, dict)
-        ]
-
-    text = lines(job)
-    for name, table in job.items():
-        if isinstance(table, dict):
-            text += ["", f"[{name}]", *lines(table)]
-    return "\n".join(text) + "\n"
+def _without_nulls(value: Any) -> Any:
+    """TOML has no null, and a job file reads a missing key as one."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list | tuple) else value

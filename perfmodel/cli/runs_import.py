@@ -10,10 +10,10 @@ import typer
 from perfmodel.cli import options
 from perfmodel.cli.job_arguments import overrides
 from perfmodel.cli.views.terminal import say, warn
+from perfmodel.readers.overrides import as_fields
 from perfmodel.runs.import_state import ImportState
 from perfmodel.spec import words
 from perfmodel.spec.errors import BadInput, either, nearest, shown
-from perfmodel.spec.fields import flatten
 from perfmodel.spec.run import Run
 
 
@@ -64,7 +64,7 @@ def command(
     from perfmodel.training.audit import audit
 
     changes = overrides(gpu, gpus, nodes, model, settings)
-    state = ImportState(mapped=_pairs(mapped or []), missing=flatten(changes), skip_bad=skip_bad)
+    state = ImportState(mapped=_pairs(mapped or []), missing=as_fields(changes), skip_bad=skip_bad)
     state.job = read(job, changes) if job else None
     runs = read_all(files, state)
     if state.skipped and not runs:

@@ -15,14 +15,15 @@ from perfmodel.readers.config_keys import Keys
 from perfmodel.readers.formats import JOB
 from perfmodel.readers.frameworks.megatron_layout import argument
 from perfmodel.readers.merge import ACCUM, DP, ENGINE, GLOBAL, GPUS
+from perfmodel.readers.overrides import told_apart
 from perfmodel.readers.own_files import OwnFiles, path_of, with_named
-from perfmodel.readers.read import load_all
+from perfmodel.readers.read import load_all, with_fragments_placed
 from perfmodel.readers.scripts.flag_edits import plain_name
 from perfmodel.readers.trial_keys import trial_environment, trial_keys
 from perfmodel.readers.write_back import allowed_values, can_run, expressible, keys_to_write
 from perfmodel.spec.draft import Draft
 from perfmodel.spec.errors import BadInput, InvalidJob
-from perfmodel.spec.fields import FIELDS, flatten, value_of
+from perfmodel.spec.fields import FIELDS, value_of
 from perfmodel.spec.files import read_text
 from perfmodel.spec.job import Job
 from perfmodel.spec.resolve import resolve_draft
@@ -53,10 +54,11 @@ class ConfigCopies:
         self.fields = self._writable if any_layout else self._writable & USUAL
         # An override that the file has a key for is written into each copy.
         self._overrides = {name: draft.fields[name] for name in _HARDWARE & draft.fields.keys()}
-        self._overrides |= {
-            name: value for name, value in flatten(overrides).items() if name not in self._writable
-        }
-        self._files = OwnFiles([load_all(file) for file in files], self._overrides)
+        loaded = [load_all(file) for file in files]
+        sources = with_fragments_placed([source for parts in loaded for source in parts])
+        fields, self._set_keys = told_apart(sources, overrides)
+        self._overrides |= {name: fields[name] for name in fields if name not in self._writable}
+        self._files = OwnFiles(loaded, self._set_keys | self._overrides)
         self._draft, self._own = draft, resolve_draft(draft).job
         self._as_written = resolve_draft(self._files.draft).job
         self._words = words
@@ -121,7 +123,7 @@ class ConfigCopies:
             if name in (*self._writable, GPUS)
             and (name == ACCUM or value_of(job, name) != value_of(was, name))
         }
-        keys = keys_to_write(draft, was, change)
+        keys = self._set_keys | keys_to_write(draft, was, change)
         if draft.formats[0] != JOB:
             keys.pop(GPUS, None)  # the command has a place for it
         return keys

@@ -21,12 +21,7 @@ _BEFORE_KEY, _AFTER_VALUE = 1, 2
 def edited_document(text: str, path: Path, keys: Keys, canonical: Callable[[str], str]) -> str:
     """`canonical` gives one spelling for all of a dotted key's. A key whose value is None goes."""
     wanted = parse_document(text, str(path), path.suffix)
-    changes = []
-    for key, value in keys.items():
-        for place in _places_of(key, wanted, canonical):
-            if not _put(wanted, place, plain := json.loads(json.dumps(value))):
-                raise InvalidJob(f"{path}: {key} cannot be written, as {place[0]} is no mapping.")
-            changes.append((place, plain))
+    changes = put_keys(wanted, keys, canonical, str(path))
     if not changes:
         return text
     if path.suffix.lower() == ".toml":
@@ -42,6 +37,19 @@ def edited_document(text: str, path: Path, keys: Keys, canonical: Callable[[str]
             "Keep the file to plain keys and values, with nothing merged in by `<<`."
         )
     return edited
+
+
+def put_keys(
+    document: Keys, keys: Keys, canonical: Callable[[str], str], name: str
+) -> list[tuple[Place, Any]]:
+    """Change a parsed document in place. Returns what was put where."""
+    changes = []
+    for key, value in keys.items():
+        for place in _places_of(key, document, canonical):
+            if not _put(document, place, plain := json.loads(json.dumps(value, default=str))):
+                raise InvalidJob(f"{name}: {key} cannot be written, as {place[0]} is no mapping.")
+            changes.append((place, plain))
+    return changes
 
 
 def entries(mapping: Mapping[Any, Any], above: Place = ()) -> Iterator[tuple[Place, Any]]:

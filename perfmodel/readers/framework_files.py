@@ -1,6 +1,7 @@
 """Read the frameworks' own files and those that they name, and apply their defaults."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
@@ -13,7 +14,8 @@ from perfmodel.readers.merge import ACCUM, ADAPTERS, GLOBAL, MICRO, OFFLOAD, PRE
 from perfmodel.readers.model_choice import settle_model
 from perfmodel.readers.source import Source, load_named
 from perfmodel.spec.draft import Draft
-from perfmodel.spec.errors import InvalidJob, nearest, shown
+from perfmodel.spec.errors import InvalidJob, either, nearest, shown
+from perfmodel.spec.fields import BARE_NAMES
 from perfmodel.spec.spellings import spelled
 
 # Each format's module in `frameworks`, which holds its FORMAT.
@@ -81,6 +83,7 @@ def merge_frameworks(draft: Draft, sources: Sequence[Source], plain: list[Draft 
     for config in configs:
         if config.format.finish:
             config.format.finish(config, draft)
+        _refuse_unknown_overrides(config)
         _name_unknown_keys(config)
         config.draft.fields, config.draft.origins = {}, {}
         merge(draft, config.draft)
@@ -98,12 +101,24 @@ def _main_config(sources: Sequence[Source], given: Mapping[str, Any]) -> ConfigK
     return _read(own, given) if own else None
 
 
+def read_as_far_as_valid(sources: Sequence[Source]) -> ConfigKeys:
+    """To learn which keys their format reads, and which files they name."""
+    config = ConfigKeys(format_named(sources[0].format), sources, {})
+    with suppress(InvalidJob):
+        _run_reader(config)
+    return config
+
+
 def _read(sources: Sequence[Source], given: Mapping[str, Any]) -> ConfigKeys:
-    kind = format_named(sources[0].format)
-    config = ConfigKeys(kind, sources, given)
+    _run_reader(config := ConfigKeys(format_named(sources[0].format), sources, given))
+    return config
+
+
+def _run_reader(config: ConfigKeys) -> None:
+    kind = config.format
     if kind.framework:
         config.assume("framework", kind.framework)
-    if any(source.is_script for source in sources):
+    if any(source.is_script for source in config.sources):
         from perfmodel.readers.scripts.launch_script import question_marks, read_launcher
 
         read_launcher(config)
@@ -111,7 +126,6 @@ def _read(sources: Sequence[Source], given: Mapping[str, Any]) -> ConfigKeys:
         question_marks(config)
     else:
         kind.read(config)
-    return config
 
 
 def _fields_from(config: ConfigKeys, source: Source) -> Draft:
@@ -178,6 +192,22 @@ def _apply_defaults(draft: Draft, config: ConfigKeys) -> None:
             used.append(text)
     if used:
         draft.assumptions.insert(0, f"{config.title}'s defaults: {', '.join(used)}")
+
+
+def _refuse_unknown_overrides(config: ConfigKeys) -> None:
+    for source in config.sources:
+        for written in source.added:
+            key = config.format.canonical(written)
+            is_read = any(f"{used}.".startswith(f"{key}.") for used in config.used)
+            if not (is_read or config.is_harmless(key)):
+                close = nearest(key, {*config.used, *config.values, *BARE_NAMES} - {key})
+                raise InvalidJob(
+                    f"{shown(written, 100)} is not a field of a job, nor a key of {source.name} or "
+                    f"one that perfmodel knows of {config.title}."
+                    + f" Did you mean {either(close)}?"
+                    * bool(close),
+                    written,
+                )
 
 
 def _name_unknown_keys(config: ConfigKeys) -> None:

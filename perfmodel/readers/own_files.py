@@ -18,6 +18,7 @@ from perfmodel.readers.scripts.launch_script import script_sources
 from perfmodel.readers.source import Source, find_named, load, python_at
 from perfmodel.spec.errors import InvalidJob
 from perfmodel.spec.files import read_text
+from perfmodel.spec.home import write_whole
 
 
 class OwnFiles:
@@ -71,11 +72,25 @@ class OwnFiles:
         }
         copies[path_of(self.main)] = out
         texts = {path: self._edited(sources[path], edits.get(path, {}), copies) for path in copies}
+        for copy in copies.values():
+            self.refuse_own(copy)
         for path, copy in copies.items():
-            copy.write_text(texts[path], encoding="utf-8")
+            write_whole(copy.resolve(), texts[path].encode())
             if os.access(path, os.X_OK):
                 shutil.copymode(path, copy)
         return copies
+
+    def refuse_own(self, out: Path) -> None:
+        """Raises if `out` is one of the files, or any that they name, under whatever name."""
+        if not out.exists():
+            return
+        own = [path for part in self.draft.amount.parts for path in part.files]
+        for source in self._all():
+            texts = (value for value in _values(source).values() if isinstance(value, str))
+            named = (find_named(text, source) for text in texts if text.isprintable())
+            own += [path_of(source), *filter(None, named)]
+        if clash := next((path for path in own if out.samefile(path)), None):
+            raise InvalidJob(f"{out}: that would overwrite your {clash.name}. Choose another name.")
 
     def read_back(self, copies: Mapping[Path, Path]) -> list[list[Source]]:
         """The given files' copies. Each counts as lying where its original does, since a reader

@@ -10,7 +10,8 @@ from msgspec.structs import replace
 from perfmodel.readers.formats import COMMAND_LINE, FRAGMENT, JOB, LAUNCHERS, MODEL_CONFIG, TITLES
 from perfmodel.readers.merge import merge
 from perfmodel.readers.model_choice import settle_model, shape_draft
-from perfmodel.readers.source import Source, load, log_at, python_at, script_at
+from perfmodel.readers.overrides import REMOVED, told_apart, with_keys
+from perfmodel.readers.source import Source, load, log_at, python_at, refuse_log, script_at
 from perfmodel.spec.draft import Draft, Origin
 from perfmodel.spec.errors import InvalidJob, shown
 from perfmodel.spec.fields import FIELDS, SECTIONS, flatten
@@ -29,7 +30,7 @@ def read(
     sources: Sequence[str | os.PathLike[str] | Mapping[str, Any] | Source],
     overrides: Mapping[str, object] | None = None,
 ) -> Draft:
-    """A draft of the job. `overrides` are by dotted job field, and win over every file."""
+    """A draft of the job. `overrides`, which win, are fields or the files' own keys."""
     return _read([part for source in sources for part in load_all(source)], overrides or {})
 
 
@@ -47,8 +48,9 @@ def load_all(source: str | os.PathLike[str] | Mapping[str, Any] | Source) -> lis
     if isinstance(source, str | os.PathLike) and (path := log_at(source)):
         from perfmodel.readers.printed import log_text, printed_sources
 
-        if printed := printed_sources(log_text(path), path):
+        if printed := printed_sources(text := log_text(path), path):
             return printed
+        refuse_log(text, path)
     if isinstance(source, str | os.PathLike) and (path := script_at(source)):
         from perfmodel.readers.scripts.launch_script import script_sources
 
@@ -57,9 +59,15 @@ def load_all(source: str | os.PathLike[str] | Mapping[str, Any] | Source) -> lis
 
 
 def _read(sources: Sequence[Source], overrides: Mapping[str, object]) -> Draft:
-    sources = _with_fragments_placed(sources)
+    sources = with_fragments_placed(sources)
+    fields, keys = told_apart(sources, overrides)
+    sources = with_keys(sources, keys) if keys else sources
     layers = [_plain_layer(source) if source.format in _PLAIN else None for source in sources]
-    layers.append(_override_layer(overrides))
+    layers.append(_override_layer(fields))
+    for name in (name for name, value in fields.items() if value == REMOVED and name in FIELDS):
+        for layer in filter(None, layers):
+            layer.fields.pop(name, None)
+            layer.origins.pop(name, None)
     ranked = sorted(sources, key=_rank)
     draft = Draft(
         name=ranked[0].name if ranked else None,
@@ -82,7 +90,7 @@ def _rank(source: Source) -> int:
     return lesser.index(source.format) if source.format in lesser else -1
 
 
-def _with_fragments_placed(sources: Sequence[Source]) -> list[Source]:
+def with_fragments_placed(sources: Sequence[Source]) -> list[Source]:
     """A file that is too short to recognise adds keys to the framework's file before it."""
     placed = []
     main = None
@@ -125,7 +133,6 @@ def _plain_layer(source: Source) -> Draft:
     return Draft(fields=fields, origins=origins)
 
 
-def _override_layer(overrides: Mapping[str, object]) -> Draft:
-    fields = flatten(overrides)
+def _override_layer(fields: Mapping[str, object]) -> Draft:
     origins = {name: Origin(COMMAND_LINE, _FLAGS.get(name, name)) for name in fields}
-    return Draft(fields=fields, origins=origins)
+    return Draft(fields={**fields}, origins=origins)

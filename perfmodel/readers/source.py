@@ -16,6 +16,13 @@ from perfmodel.spec.files import MAX_BYTES, load_document, parse_document, read_
 _SCRIPT_SUFFIXES = frozenset({".sh", ".bash", ".zsh", ".slurm", ".sbatch", ".sub", ".args"})
 _DOCUMENT_SUFFIXES = frozenset({".yaml", ".yml", ".json", ".toml"})
 _PYTHON_SUFFIXES = frozenset({".py", ".ipynb"})
+_LOG_SUFFIXES = frozenset({".log", ".out", ".err", ".gz"})
+_OF_A_LOG = re.compile(  # outside comments
+    r"^[^#\n]{0,300}?(Traceback \(most recent|[Oo]ut [Oo]f ?[Mm]emory|\w(Error|Exception): "
+    r"|\d%\||\{'loss': |\biteration:? +\d+ ?/|\bstep: +\d+ +loss|NCCL (WARN|INFO)|oom.kill"
+    r"|KV cache memory|exitcode *: |\bKilled\b)",
+    re.MULTILINE,
+)
 _LARGE_DUMP = range(MAX_BYTES, 4 * MAX_BYTES)
 _REPOSITORY_DEPTH = 6  # folders above a config in which its repository's root is sought
 
@@ -30,6 +37,7 @@ class Source(Struct, frozen=True):
     is_script: bool = False
     named: dict[str, "Source | None"] = field(default_factory=dict)  # see `load_named`
     is_dump: bool = False  # printed by its framework, with every default
+    added: tuple[str, ...] = ()  # keys that an override gave, and that the file lacks
 
     @property
     def folder(self) -> Path | None:
@@ -103,6 +111,16 @@ def log_at(name: str | os.PathLike[str]) -> Path | None:
     return path if not is_config and _is_file(path) else None
 
 
+def refuse_log(text: str, path: Path) -> None:
+    """For a file that prints no config."""
+    is_script = text.startswith(("#!", "--")) and not text.startswith("---")
+    if path.suffix.lower() in _LOG_SUFFIXES or (not is_script and _OF_A_LOG.search(text)):
+        raise InvalidJob(
+            f"{path}: this is a log or an error message, and it prints no config. To learn why the "
+            f"run died, or whether its speed is normal: perfmodel diagnose CONFIG --log {path}"
+        )
+
+
 def _expanded(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's raises on an unknown user)
 
@@ -113,7 +131,7 @@ def _is_file(path: Path) -> bool:
 
 def _recognised(name: str, data: Mapping[str, Any], path: Path | None) -> Source:
     if isinstance(data.get("job"), Mapping) and ("verdict" in data or "measured" in data):
-        return Source(name, JOB, data["job"], path)  # a saved answer, or a run
+        return Source(name, JOB, data["job"], path, is_dump=True)  # a saved answer, or a run
     kind = format_of(data)
     if not kind.startswith("swift"):  # its saved arguments hold those of a server too
         refuse_unread_config(name, data)

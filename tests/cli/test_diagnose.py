@@ -1,5 +1,6 @@
 """`perfmodel diagnose`, on messages in the shapes that PyTorch, vLLM and Slurm print."""
 
+import gzip
 import json
 from pathlib import Path
 
@@ -89,6 +90,15 @@ def diagnose(main, tmp_path, monkeypatch):
         ("torch.AcceleratorError: CUDA error: out of memory", "unknown", "no figures"),
         ("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling", "unknown", "token id"),
         (raised("KeyError: 'text'", "main"), "unknown", "KeyError: 'text'"),
+        (steps(5, 1) + raised("KeyError: 3", "compute_loss"), "unknown", "KeyError: 3"),
+        (f" 1%|#| 4/900 [0:04]\n{LARGE}\n 1%|#| 5/900 [0:05]", "too-large", "after step 4"),
+        (f"│ /a/trainer.py:9 in evaluate   │\n{LARGE}", "evaluation", "in an evaluation"),
+        (
+            '[rank1]:   File "a.py", line 1, in evaluate\n'
+            f"[rank0]: Traceback (most recent call last):\n[rank1]: {LARGE}",
+            "evaluation",
+            "in an evaluation",
+        ),
         ("", "unknown", "no timed steps"),
     ],
 )
@@ -113,6 +123,14 @@ def test_a_living_run_is_normal_or_slow_and_an_oom_that_it_got_past_is_no_cause(
     assert diagnose(f"{LARGE}\n{steps(5, expected['value'])}")["cause"] == "normal"
     slow = diagnose("NCCL INFO Using network Socket\n" + steps(5, 1.1 * expected["high"]))
     assert (slow["cause"], "TCP sockets" in slow["fixes"][0]) == ("slow", True)
+
+
+def test_a_gzipped_log_is_read_and_a_log_is_no_config(diagnose, main):
+    diagnose(raised(SHARED, "forward"))
+    Path("log.gz").write_bytes(gzip.compress(b"line\n" * 10 + SHARED.encode()))
+    assert main("diagnose", "my.yaml", "--log", "log.gz").stdout.startswith("OTHER PROCESS")
+    done = main("predict", "my.yaml", Path("train.log").rename("oom.txt"))
+    assert (done.returncode, "perfmodel diagnose CONFIG --log oom.txt" in done.stderr) == (2, True)
 
 
 def test_a_pasted_message_is_read_though_the_terminal_wrapped_it(cli, tmp_path):

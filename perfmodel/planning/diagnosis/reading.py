@@ -9,7 +9,7 @@ from perfmodel.planning.diagnosis.speed import diagnose_speed
 from perfmodel.planning.targets import Reader
 from perfmodel.readers.frameworks.trainer import is_unpacked
 from perfmodel.runs.logs import NothingTimed, run_in
-from perfmodel.runs.logs.ending import ending_of
+from perfmodel.runs.logs.ending import ending_of, error_of
 from perfmodel.spec.answer import Answer
 from perfmodel.spec.draft import Draft
 from perfmodel.spec.fields import value_of
@@ -19,7 +19,6 @@ from perfmodel.spec.run import GIB, step_seconds
 
 _GPU = "hardware.gpu"
 _FROM_THE_LOG = ("training.global_batch", "training.mean_seq_len")
-_TRACEBACK = "Traceback (most recent call last)"
 
 
 def diagnose_log(
@@ -35,8 +34,8 @@ def diagnose_log(
             ending, draft, answer_of(draft), lambda change: answer_of(read({**card, **change}))
         )
     job, said = resolve_draft(draft).job, "The log shows no lack of memory, and no timed steps."
-    if _TRACEBACK in text[text.rfind("loss") + 1 :]:
-        said = f"The run ended in an error that is no lack of memory: {_error_line(text)}"
+    if (error := error_of(text)) is not None:
+        said = f"The run ended in an error that is no lack of memory: {error}"
         return diagnosis("unknown", [said], [], {"outcome": "failed"}, answer_of(draft))
     try:
         run, warnings = run_in(text, Path(name), job, draft.fields, is_unpacked(draft))
@@ -54,10 +53,3 @@ def _card(size: float) -> dict[str, object]:
     cards = [gpu for gpu in all_gpus() if gpu.vendor != "cpu"]
     nearest = min(cards, key=lambda gpu: abs(gpu.memory_gib - size / GIB))
     return {_GPU: nearest.name, "hardware.memory_gib": size / GIB}
-
-
-def _error_line(text: str) -> str:
-    """A traceback's frames are indented, and its error is not."""
-    lines = text.rpartition(_TRACEBACK)[2].splitlines()[1:]
-    bare = (line.partition("]: ")[2] if line.startswith("[rank") else line for line in lines)
-    return next((line for line in bare if line[:1].strip()), "")[:300]

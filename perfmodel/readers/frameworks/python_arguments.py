@@ -1,5 +1,6 @@
 """The arguments of a Python script's calls. TRL's reader takes them, once each has a value."""
 
+import re
 from collections.abc import Iterator, Mapping
 
 from msgspec.structs import replace
@@ -61,6 +62,23 @@ HARMLESS = r"""token use_auth_token revision local_files_only force_download use
 subfolder device_map num_labels id2label label2id problem_type ignore_mismatched_sizes pad_token_id
 bias init_lora_weights loftq_config inference_mode fan_in_fan_out ensure_weight_tying env
 vllm_sampling_params rollout_func"""
+
+
+def as_read(arguments: Keys, script: Mapping[str, object]) -> Keys:
+    """Arguments as a suggestion names them, by the keys under which a script's are read."""
+    names = {own: key for key, own in _OWN_NAMES.items() if not key.startswith("model_")}
+    keys = {names.get(name, name): value for name, value in arguments.items()}
+    if "peft_config" in arguments:
+        keys["use_peft"] = bool(arguments["peft_config"])
+        if keys["use_peft"] and "lora_dropout" not in script:
+            keys.setdefault("lora_dropout", 0.0)  # PEFT's default, which is not TRL's
+    if "max_seq_length" in keys and "model_length" in script:
+        keys["model_length"] = keys["max_seq_length"]
+    if "quantization_config" in keys:
+        options = re.findall(r"(\w+)=['\"]?([\w.]+)", str(keys.pop("quantization_config")))
+        keys |= {key: None for key in ("load_in_4bit", "load_in_8bit") if key in script}
+        keys |= dict(options)
+    return keys
 
 
 def prepare(config: ConfigKeys) -> None:

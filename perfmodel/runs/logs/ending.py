@@ -1,7 +1,10 @@
 """How a log ends: the error that killed the run, its figures, and where and when it came."""
 
+import gzip
 import io
 import re
+import zlib
+from contextlib import suppress
 from typing import BinaryIO, Literal
 
 from msgspec import Struct
@@ -46,11 +49,16 @@ _PLACES: dict[Place, str] = {
     "forward": r"in forward$",
 }
 _TRACEBACK, _LONGEST_TRACEBACK = "Traceback (most recent call last)", 40_000
+_GZIP = b"\x1f\x8b"
+_STEPS_OF_LIFE = 3
+_RANK = re.compile(r"^(?:\[(?:rank|default)\d+\]: ?)+|^ *\d+: ")  # torchrun's, and srun's
+# As rich and IPython print one.
+_OTHER_FRAME = re.compile(r"^(?:│ |File )?(\S+\.py)(?::\d+,?)? in (?:\w+\.)*(\w+).*", re.MULTILINE)
 _SIZE = r"(\d{1,12}(?:[.,]\d+)?) ?([KMG]i?B|bytes)"
 _UNITS = {"b": 1, "K": 1 << 10, "M": 1 << 20, "G": GIB}
 _FIGURES = {
     "tried": (rf"[Tt]ried to allocate {_SIZE}",),
-    "total": (rf"total capaci?ty of {_SIZE}", rf"{_SIZE} total capacity"),
+    "total": (rf"total capaci?ty of {_SIZE}", rf"{_SIZE} total capacity", rf"/{_SIZE}\) on start"),
     "free": (rf"{_SIZE} (?:is )?free",),
     "allocated": (rf"{_SIZE} (?:is allocated by PyTorch|already allocated)",),
     "unallocated": (rf"{_SIZE} is reserved by PyTorch but",),
@@ -84,7 +92,10 @@ class Ending(Struct, frozen=True, kw_only=True):
 def ends_of(raw: BinaryIO) -> str:
     """The start and the end of a log of any size. Even counts of bytes keep UTF-16 whole."""
     head, tail = raw.read(_HEAD_BYTES), b""
-    if raw.seekable():
+    if head.startswith(_GZIP) and raw.seekable():
+        raw.seek(0)
+        head, tail = _unpacked_ends(raw)
+    elif raw.seekable():
         raw.seek(max(raw.seek(0, io.SEEK_END) - _TAIL_BYTES, len(head)) // 2 * 2)
         tail = raw.read() if len(head) == _HEAD_BYTES else b""
     else:
@@ -94,11 +105,39 @@ def ends_of(raw: BinaryIO) -> str:
         return plain_log(stream.read())
 
 
+def _unpacked_ends(raw: BinaryIO) -> tuple[bytes, bytes]:
+    """A file that is cut off counts as far as it goes."""
+    kept = bytearray()
+    with suppress(EOFError, zlib.error, gzip.BadGzipFile), gzip.GzipFile(fileobj=raw) as unpacked:
+        while chunk := unpacked.read1(_HEAD_BYTES):
+            kept += chunk
+            if len(kept) > _HEAD_BYTES + 2 * _TAIL_BYTES:
+                del kept[_HEAD_BYTES : _HEAD_BYTES + _TAIL_BYTES]
+    return bytes(kept[:_HEAD_BYTES]), bytes(kept[_HEAD_BYTES:])
+
+
+def _steps(text: str) -> list[tuple[int, int]]:
+    return [(match.start(), int(max(match.groups("")))) for match in _STEP.finditer(text)]
+
+
+def _since_training(text: str) -> int:
+    """Where training last went on. A closing progress bar, or another rank, may add a step."""
+    steps = _steps(text)
+    moved = [at for (at, step), (_, before) in zip(steps[1:], steps, strict=False) if step > before]
+    return moved[-_STEPS_OF_LIFE] if len(moved) >= _STEPS_OF_LIFE else 0
+
+
+def error_of(text: str) -> str | None:
+    """Of the first traceback that training did not get past: a launcher's own comes later."""
+    losses = [match.start() for match in re.finditer(r"\{'loss': ", text)][-_STEPS_OF_LIFE:]
+    _, found, rest = text[max([_since_training(text), *losses[:1]]) :].partition(_TRACEBACK)
+    lines = (_RANK.sub("", line) for line in rest.splitlines()[1:])
+    return next((line[:300] for line in lines if line[:1].isalpha()), "") if found else None
+
+
 def ending_of(text: str) -> Ending | None:
     """An error that training got past ended nothing. Of several ranks' errors, the first counts."""
-    steps = [(match.start(), int(max(match.groups("")))) for match in _STEP.finditer(text)]
-    moved = [at for (at, step), (_, before) in zip(steps[1:], steps, strict=False) if step > before]
-    start = moved[-1] if moved else 0
+    steps, start = _steps(text), _since_training(text)
     for kind, pattern in _KINDS.items():
         found = re.compile(pattern, re.MULTILINE).search(text, start)
         if found and not (kind == "killed" and _ENDED_BY_HAND.search(text, start)):
@@ -115,7 +154,9 @@ def ending_of(text: str) -> Ending | None:
 
 
 def _place(before: str) -> Place | None:
-    frames = before.rpartition(_TRACEBACK)[2]
+    if rank := _RANK.match(before.rpartition("\n")[2]):  # the ranks' lines come mixed
+        before = "\n".join(line for line in before.splitlines() if line.startswith(rank[0]))
+    frames = _OTHER_FRAME.sub(r'File "\1", in \2', before.rpartition(_TRACEBACK)[2])
     if 'File "' not in frames:
         return None
     frames = frames[frames.index('File "') :]
