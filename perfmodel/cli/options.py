@@ -31,7 +31,9 @@ Model = Annotated[
 Set = Annotated[
     list[str] | None,
     typer.Option(
-        "--set", metavar="FIELD=VALUE", help="Change a job field: training.micro_batch=4."
+        "--set",
+        metavar="KEY=VALUE",
+        help="Change a key of your file, or a job field: micro_batch=4. May be repeated.",
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
