@@ -157,6 +157,7 @@ def _place(before: str) -> Place | None:
     if rank := _RANK.match(before.rpartition("\n")[2]):  # the ranks' lines come mixed
         before = "\n".join(line for line in before.splitlines() if line.startswith(rank[0]))
     frames = _OTHER_FRAME.sub(r'File "\1", in \2', before.rpartition(_TRACEBACK)[2])
+    frames = "\n".join(map(str.rstrip, frames.splitlines()))
     if 'File "' not in frames:
         return None
     frames = frames[frames.index('File "') :]
