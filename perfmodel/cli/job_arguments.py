@@ -37,7 +37,7 @@ def overrides(
             changes[found["key"]] = found["value"]
         else:
             raise BadInput(
-                f"--set {shown(setting)}: write FIELD=VALUE, like --set training.micro_batch=4."
+                f"--set {shown(setting)}: write KEY=VALUE, like --set training.micro_batch=4."
             )
     return changes
 

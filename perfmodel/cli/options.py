@@ -110,5 +110,8 @@ Write = Annotated[
     ),
 ]
 Plot = Annotated[
-    str | None, typer.Option(metavar="FILE", help="Draw speed against memory: .png, .svg or .pdf.")
+    str | None,
+    typer.Option(
+        metavar="FILE", help="Draw speed against memory, or time against cost: .png, .svg or .pdf."
+    ),
 ]
