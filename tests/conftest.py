@@ -14,6 +14,7 @@ SLOW = (
     "tests/training/test_unseen_runs.py",
     "tests/cli/test_train.py",
     "tests/cli/test_collect",
+    "tests/cli/test_run.py",
     "tests/collectors/",
     "tests/trace/",
     "tests/hooks/",

@@ -152,8 +152,8 @@ def test_what_a_live_model_holds_is_never_invalid_input(tiny_llama):
 
 
 def test_a_method_that_is_not_modelled_is_no_reason_to_stop():
-    with pytest.warns(PerfmodelWarning, match="generation is not modelled"):
-        assert perfmodel.check({"model_name_or_path": "gpt2", "num_generations": 8}) is None
+    with pytest.warns(PerfmodelWarning, match="PPO.*not modelled"):
+        assert perfmodel.check({"model_name_or_path": "gpt2", "stage": "ppo"}) is None
 
 
 def test_the_command_refuses_no_job_on_a_guess_either(machine, main):
