@@ -150,7 +150,10 @@ def diagnose(
     def read_with(change: Mapping[str, object]) -> Draft:
         return read_with_data(sources, {**overrides, **change})
 
-    return diagnose_log(log, name, read_with, answer_draft)
+    def read_at_limit(change: Mapping[str, object]) -> Draft:
+        return read_draft(sources, {**overrides, **change})
+
+    return diagnose_log(log, name, read_with, read_at_limit, answer_draft)
 
 
 @contextlib.contextmanager

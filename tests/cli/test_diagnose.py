@@ -137,3 +137,21 @@ def test_a_pasted_message_is_read_though_the_terminal_wrapped_it(cli, tmp_path):
     (tmp_path / "my.yaml").write_text(CONFIG.format(length=1024))
     done = cli("diagnose", tmp_path / "my.yaml", input=SHARED.replace(". ", ".\n"))
     assert done.stdout.startswith("OTHER PROCESS")
+
+
+@pytest.mark.parametrize(("tried", "verdict"), [("9.27 GiB", "oom"), ("5.55 GiB", "fits")])
+def test_beside_short_data_the_log_decides_the_length_and_there_is_a_fix(
+    diagnose, main, tried, verdict
+):
+    Path("chat.yaml").write_text(
+        CONFIG.format(length=8192).replace("pad_to_sequence_len: true", "sample_packing: false")
+        + "lora_r: 32\nlora_target_linear: true\nflash_attention: true\nbf16: auto\n"
+        + "optimizer: adamw_bnb_8bit\ndatasets: [{path: chats.jsonl, type: chat_template}]"
+    )
+    chat = {"messages": [{"role": "user", "content": "How do I do it? " * 45}]}
+    Path("chats.jsonl").write_text(f"{json.dumps(chat)}\n" * 50)
+    Path("oom.txt").write_text(LARGE.replace("9.27 GiB", tried))
+    found = json.loads(main("diagnose", "chat.yaml", "--log", "oom.txt", "--json").stdout)
+    assert (found["cause"], found["answer"]["verdict"]) == ("too-large", verdict)
+    assert ("2 × 8,192 × 151,936 logits" in found["explanation"]) == (verdict == "oom")
+    assert found["fixes"][0].startswith("Set ")

@@ -134,8 +134,8 @@ def _fixes(
     cause: Cause, ending: Ending, draft: Draft, answer: Answer, answer_of: Answerer
 ) -> list[str]:
     job = answer.job
-    if cause == "too-large" and answer.verdict == "fits":  # so it needs less than was predicted
-        answer = answer_of({"hardware.memory_gib": answer.memory.allocated_gib.value})
+    if cause == "too-large" and answer.verdict == "fits":
+        answer = _on_a_smaller_card(answer, answer_of)
     ways = [
         f"{'Or set' if place else 'Set'} {', '.join(edits(way.own_keys))}. {way.note or ''}".strip()
         for place, way in enumerate(answer.suggestions)
@@ -159,6 +159,15 @@ def _fixes(
         own = ["Run it again with CUDA_LAUNCH_BLOCKING=1, and watch `nvidia-smi`."]
     needs_ways = cause in ("too-large", "generation") or answer.verdict == "oom" or not own
     return own + ways * needs_ways or [words.NO_WAY_OUT]
+
+
+def _on_a_smaller_card(answer: Answer, answer_of: Answerer) -> Answer:
+    """A job that fits has no ways out. These are for the least memory that has any."""
+    need = answer.memory.allocated_gib
+    for gib in (need.value, (need.value + need.high) / 2, need.high):
+        if (answer := answer_of({"hardware.memory_gib": gib})).suggestions:
+            break
+    return answer
 
 
 def _of_generation(ending: Ending, draft: Draft, answer: Answer) -> list[str]:

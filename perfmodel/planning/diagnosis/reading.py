@@ -6,10 +6,11 @@ from pathlib import Path
 from perfmodel.planning.diagnosis.death import diagnose_death
 from perfmodel.planning.diagnosis.record import Diagnosis, diagnosis
 from perfmodel.planning.diagnosis.speed import diagnose_speed
+from perfmodel.planning.diagnosis.tensors import tensor_of
 from perfmodel.planning.targets import Reader
 from perfmodel.readers.frameworks.trainer import is_unpacked
 from perfmodel.runs.logs import NothingTimed, run_in
-from perfmodel.runs.logs.ending import ending_of, error_of
+from perfmodel.runs.logs.ending import Ending, ending_of, error_of
 from perfmodel.spec.answer import Answer
 from perfmodel.spec.draft import Draft
 from perfmodel.spec.fields import value_of
@@ -19,16 +20,25 @@ from perfmodel.spec.run import GIB, step_seconds
 
 _GPU = "hardware.gpu"
 _FROM_THE_LOG = ("training.global_batch", "training.mean_seq_len")
+_AT_LIMIT = (
+    "The batch that failed was as long as the config allows, though no sample here is. The run "
+    "pads or packs to that length, or read other data."
+)
 
 
 def diagnose_log(
-    text: str, name: str, read: Reader, answer_of: Callable[[Draft], Answer]
+    text: str, name: str, read: Reader, read_at_limit: Reader, answer_of: Callable[[Draft], Answer]
 ) -> Diagnosis:
+    """`read` gives the job at the lengths of its data, and `read_at_limit` at its config's."""
     ending, draft = ending_of(text), read({})
     if ending:
         card = _card(ending.total) if ending.total and _GPU not in draft.fields else {}
         if card:
             draft = read(card)
+        if _was_at_limit(ending, draft, at_limit := read_at_limit(card)):
+            read, draft = read_at_limit, at_limit
+            draft.warnings.append(_AT_LIMIT)
+        if card:
             draft.warnings.append(f"The GPU is taken as {card[_GPU]}, by its size. Give --gpu.")
         return diagnose_death(
             ending, draft, answer_of(draft), lambda change: answer_of(read({**card, **change}))
@@ -47,6 +57,17 @@ def diagnose_log(
     if (seconds := step_seconds(run)) is None:
         return diagnosis("unknown", [said], [], {}, answer_of(draft))
     return diagnose_speed(run, seconds, text, answer_of(draft))
+
+
+def _was_at_limit(ending: Ending, with_data: Draft, at_limit: Draft) -> bool:
+    """Whether the failed allocation is a tensor of the longer job alone."""
+    if not (ending.tried and with_data.amount.lengths):
+        return False
+    shorter, longer = (
+        tensor_of(resolve_draft(draft).job, ending.tried, is_in_loss=False)
+        for draft in (with_data, at_limit)
+    )
+    return bool(longer and not shorter)
 
 
 def _card(size: float) -> dict[str, object]:
