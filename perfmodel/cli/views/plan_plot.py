@@ -1,7 +1,6 @@
 """A plan as a picture: speed against memory, or time against cost when it compares hardware."""
 
 import io
-import itertools
 import textwrap
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -24,7 +23,11 @@ _MARKERS = {"fits": "o", "tight": "^", "oom": "x"}
 _RING = {"facecolors": "none", "edgecolors": "black", "zorder": 4}
 _FURTHEST = 2.0  # times the capacity: layouts beyond this would squeeze the rest
 _MOST_NAMES = 24  # with more points, only those on the frontier are named
-_BESIDE = (((8, -10), "left"), ((-8, 5), "right"))  # neighbours' names take turns
+_NAME = {
+    "textcoords": "offset points",
+    "fontsize": 7,
+    "arrowprops": {"arrowstyle": "-", "color": "grey", "lw": 0.6},
+}
 _HOUR_S = 3_600
 
 _Item = TypeVar("_Item", bound=Answer)
@@ -101,10 +104,11 @@ def _time_against_cost(axes: Any, priced: Sequence[Candidate]) -> str:
     _bars(axes, list(map(point, frontier)))
     _scatter(axes, [point(frontier[0])], marker="*", s=260, label="fastest", **_RING)
     _scatter(axes, [point(frontier[-1])], marker="D", s=130, label="cheapest", **_RING)
-    named = sorted(priced, key=speed) if len(priced) <= _MOST_NAMES else frontier
-    for each, (offset, side) in zip(named, itertools.cycle(_BESIDE), strict=False):
+    for each in priced if len(priced) <= _MOST_NAMES else frontier:
+        # There are no points below and left of the frontier.
+        offset, side = ((-14, -16), "right") if each in frontier else ((12, 4), "left")
         name, place = words.plottable(words.hardware(each.job)), [r.value for r in point(each)]
-        axes.annotate(name, place, xytext=offset, ha=side, textcoords="offset points", fontsize=7)
+        axes.annotate(name, place, offset, ha=side, **_NAME)
     axes.set(xscale="log", xlabel=f"predicted hours{_amount(priced[0])}")
     axes.set(yscale="log", ylabel=f"predicted cost{_amount(priced[0])}")
     axes.margins(0.12)
