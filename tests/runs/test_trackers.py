@@ -79,8 +79,7 @@ def test_no_store_is_asked_or_made_unless_the_user_names_one(refusal, monkeypatc
 def test_an_experiment_is_read_as_the_trainer_and_people_log_it(
     imported, refusal, monkeypatch, tmp_path
 ):
-    import mlflow
-    import transformers
+    mlflow, transformers = map(pytest.importorskip, ("mlflow", "transformers"))
 
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path / 'team.db'}")
     monkeypatch.chdir(tmp_path)
