@@ -31,7 +31,7 @@ def command(
     verbose: options.Verbose = False,
     json: options.Json = False,
 ) -> None:
-    """Exit with 1 if a job will run out of memory, for use in shell scripts.
+    """Exit with 1 if a job will run out of memory.
 
     Example: perfmodel check config.yaml && torchrun train.py
     """

@@ -66,7 +66,7 @@ def command(
     seed: Annotated[int, _text("--seed", "N", "Another seed gives other choices.")] = 0,
     json: options.Json = False,
 ) -> None:
-    """Measure short training runs, chosen to teach the model most, and recalibrate.
+    """Measure the short runs that teach most, and recalibrate.
 
     The runs are variations of FILE's job, or without one, of common jobs that suit this machine.
     Each is stored as it ends. If it is interrupted, the same command goes on.

@@ -35,7 +35,7 @@ def fetch(
     ] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Download the sources at their pinned commits, and check each file's sha256.
+    """Download the sources at their pinned commits, and verify them.
 
     Example: perfmodel data fetch vtrain llm-foundry
     """

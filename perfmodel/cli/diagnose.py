@@ -25,7 +25,7 @@ def command(
     settings: options.Set = None,
     json: options.Json = False,
 ) -> None:
-    """Say why a run ran out of memory, or whether its speed is normal.
+    """Say why a run died, or whether its speed is normal.
 
     Example: perfmodel diagnose my.yaml --log train.log
     """

@@ -31,7 +31,7 @@ def command(
     ] = 0,
     json: options.Json = False,
 ) -> None:
-    """Score the method on public runs that each fit never saw, or the model on a file of runs.
+    """Score on held-out public runs, or on a file of your own.
 
     Example: perfmodel evaluate --runs my-runs.jsonl
     """

@@ -33,10 +33,10 @@ def command(
     verbose: options.Verbose = False,
     json: options.Json = False,
 ) -> None:
-    """Rank the layouts of a job that fit, fastest first, at the same global batch.
+    """Find the fastest layout, the cheapest card or the largest size.
 
     It searches micro-batch, accumulation, recomputation, ZeRO and every parallelism that the
-    job's framework can run.
+    job's framework can run, at the same global batch.
 
     Example: perfmodel plan config.yaml --gpu A100-80GB,H100 --gpus 4,8,16 --tokens 1e9 --price 2.5
     """

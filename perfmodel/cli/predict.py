@@ -25,7 +25,7 @@ def command(
     verbose: options.Verbose = False,
     json: options.Json = False,
 ) -> None:
-    """Say whether a job fits, where its memory goes, and how long it takes.
+    """Say whether a job fits, and how long it takes.
 
     Ranges are 90% intervals. A .jsonl file holds one job a line, and gives one answer a line.
 

@@ -41,7 +41,7 @@ def command(
     ] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Show each stored run beside the prediction made without it, worst first.
+    """Show each run beside the prediction made without it, worst first.
 
     Runs far slower than they should be are flagged, and so are dates from which all runs changed.
     Predictions learn from the whole store, whichever runs are shown.
