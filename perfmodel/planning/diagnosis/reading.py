@@ -10,7 +10,7 @@ from perfmodel.planning.diagnosis.tensors import tensor_of
 from perfmodel.planning.targets import Reader
 from perfmodel.readers.frameworks.trainer import is_unpacked
 from perfmodel.runs.logs import NothingTimed, run_in
-from perfmodel.runs.logs.ending import Ending, ending_of, error_of
+from perfmodel.runs.logs.ending import ending_of, error_of
 from perfmodel.spec.answer import Answer
 from perfmodel.spec.draft import Draft
 from perfmodel.spec.fields import value_of
@@ -35,9 +35,11 @@ def diagnose_log(
         card = _card(ending.total) if ending.total and _GPU not in draft.fields else {}
         if card:
             draft = read(card)
-        if _was_at_limit(ending, draft, at_limit := read_at_limit(card)):
-            read, draft = read_at_limit, at_limit
-            draft.warnings.append(_AT_LIMIT)
+        if ending.tried and draft.amount.lengths:
+            at_limit = read_at_limit(card)
+            if _has_tensor(at_limit, ending.tried) and not _has_tensor(draft, ending.tried):
+                read, draft = read_at_limit, at_limit
+                draft.warnings.append(_AT_LIMIT)
         if card:
             draft.warnings.append(f"The GPU is taken as {card[_GPU]}, by its size. Give --gpu.")
         return diagnose_death(
@@ -59,15 +61,8 @@ def diagnose_log(
     return diagnose_speed(run, seconds, text, answer_of(draft))
 
 
-def _was_at_limit(ending: Ending, with_data: Draft, at_limit: Draft) -> bool:
-    """Whether the failed allocation is a tensor of the longer job alone."""
-    if not (ending.tried and with_data.amount.lengths):
-        return False
-    shorter, longer = (
-        tensor_of(resolve_draft(draft).job, ending.tried, is_in_loss=False)
-        for draft in (with_data, at_limit)
-    )
-    return bool(longer and not shorter)
+def _has_tensor(draft: Draft, size: float) -> bool:
+    return tensor_of(resolve_draft(draft).job, size, is_in_loss=False) is not None
 
 
 def _card(size: float) -> dict[str, object]:
