@@ -59,7 +59,7 @@ def format_of(document: Mapping[str, Any]) -> str:
     if {"hf_assets_path", "parallelism"} <= keys:
         return "torchtitan-json"
     for name, marks in _NESTED_MARKS.items():
-        if any(key in _section(document, section) for section, key in marks):
+        if any(key in section_of(document, section) for section, key in marks):
             return name
     if _is_megatron(document, keys):
         return "megatron"
@@ -77,7 +77,7 @@ def format_of(document: Mapping[str, Any]) -> str:
     return JOB if sections & _JOB_SECTIONS else FRAGMENT
 
 
-def _section(document: Mapping[str, Any], name: str) -> Mapping[str, Any]:
+def section_of(document: Mapping[str, Any], name: str) -> Mapping[str, Any]:
     section = document.get(name)
     return section if isinstance(section, Mapping) else {}
 
@@ -93,4 +93,4 @@ def _is_megatron(document: Mapping[str, Any], keys: set[str]) -> bool:
     if "MODEL_ARGS" in keys or any(key.startswith("--") for key in keys):
         return True
     names = {key.replace("-", "_") for key in keys}
-    return names >= _MEGATRON_NAMES or "num_layers" in _section(document, "language_model")
+    return names >= _MEGATRON_NAMES or "num_layers" in section_of(document, "language_model")

@@ -10,7 +10,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from perfmodel.readers.formats import JOB, format_of
+from perfmodel.readers.formats import JOB, format_of, section_of
 from perfmodel.readers.frameworks.trainer import is_unpacked
 from perfmodel.readers.hf.config import model_fields
 from perfmodel.readers.merge import ACCUM, GLOBAL, GPUS, MICRO, SEQ_LEN, whole_number
@@ -130,9 +130,9 @@ def _as_config(kind: str, settings: dict[str, Any]) -> dict[str, Any]:
     config = dict(settings)
     if config.get("max_length") == _GENERATION_LENGTH and not _TRL_MARKS & config.keys():
         del config["max_length"]
-    adapters = _section(_section(config, "peft_config"), "default")
+    adapters = section_of(section_of(config, "peft_config"), "default")
     config |= {ours: adapters[key] for key, ours in _PEFT_KEYS.items() if key in adapters}
-    quantization = _section(config, "quantization_config")
+    quantization = section_of(config, "quantization_config")
     bits = {key: True for key in ("load_in_4bit", "load_in_8bit") if quantization.get(key)}
     bits |= {"load_in_4bit": True} if config.get("qlora") else {}  # axolotl's mark
     if adapters or bits:  # quantised weights train only through adapters
@@ -146,11 +146,6 @@ def _as_config(kind: str, settings: dict[str, Any]) -> dict[str, Any]:
     if not config.get("fsdp"):  # its defaults are logged all the same
         config.pop("fsdp_config", None)
     return config
-
-
-def _section(config: Mapping[str, Any], name: str) -> Mapping[str, Any]:
-    section = config.get(name)
-    return section if isinstance(section, Mapping) else {}
 
 
 def _replicas(reading: Reading, draft: Draft) -> int | None:
