@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from perfmodel.cli import options
+from perfmodel.cli.dates import date_given
 from perfmodel.cli.pipes import print_json
 from perfmodel.cli.views.terminal import say, table, warn
-from perfmodel.spec.errors import BadInput, shown
-from perfmodel.spec.run import Run, as_date, date_of
+from perfmodel.spec.errors import BadInput
+from perfmodel.spec.run import Run, date_of
 from perfmodel.spec.words import counted
 
 if TYPE_CHECKING:
@@ -46,11 +47,9 @@ def command(
 
     if undo + reset + bool(export) > 1:
         raise BadInput("Give only one of --export, --undo and --reset.")
-    start = as_date(since)
     if since is not None and (undo or reset):
         raise BadInput("--since chooses the runs to calibrate on: drop --undo and --reset.")
-    if since is not None and start is None:
-        raise BadInput(f"--since is {shown(since)}: write a date like 2026-11-01.")
+    start = date_given("--since", since)
     if undo or reset:
         changed = calibration_file.undo() if undo else calibration_file.remove()
         in_use = calibration_file.own_path().is_file()

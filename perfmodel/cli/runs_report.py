@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from perfmodel.cli import options
+from perfmodel.cli.dates import date_given
 from perfmodel.cli.pipes import print_json
 from perfmodel.cli.views.terminal import say, warn
 from perfmodel.spec.errors import BadInput, either, nearest, shown
 from perfmodel.spec.home import write_whole
-from perfmodel.spec.run import as_date
 from perfmodel.spec.words import counted
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ def command(
     from perfmodel.runs import store
     from perfmodel.training.audit import audit
 
-    start, end = _date("--since", since), _end(until)
+    start, end = date_given("--since", since), _end(until)
     if start and end and start > end:
         raise BadInput(f"--since {since} is later than --until {until}. Swap them.")
     if html and html.resolve() == store.location().resolve():
@@ -80,17 +80,10 @@ def command(
         say(f"Wrote {html}.", err=True)
 
 
-def _date(flag: str, text: str | None) -> datetime | None:
-    date = as_date(text)
-    if text is not None and date is None:
-        raise BadInput(f"{flag} is {shown(text)}: write a date like 2026-11-01.")
-    return date
-
-
 def _end(until: str | None) -> datetime | None:
     from dateutil.relativedelta import relativedelta
 
-    end = _date("--until", until)
+    end = date_given("--until", until)
     for unit, pattern in _UNITS.items():
         if end and end.year < datetime.max.year and re.fullmatch(pattern, str(until).strip()):
             last: datetime = end + relativedelta(**{unit: 1}, microseconds=-1)
